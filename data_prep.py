@@ -291,6 +291,35 @@ def _split_cells(
     return rows
 
 
+def read_matrix(path: Path) -> list[list[float | None]]:
+    """A score matrix from a table. A cell above the diagonal may be blank."""
+    lines = read_text(path).split("\n")
+    delimiter = max("\t;,", key=lambda sign: sum(sign in line for line in lines))
+    table = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter)]
+    rows = [(n, row) for n, row in enumerate(table, 1) if any(row[1:])]  # no titles, no blanks
+    layout = "put the task names in the first row and column, and one row after each task"
+    tasks = [name.casefold() for name in rows[0][1][1:] if name] if rows else []
+    if not 1 < len(rows) <= len(tasks) + 1:
+        raise InputError(
+            f"{path} has {max(len(rows) - 1, 0)} rows for {len(tasks)} tasks; {layout}"
+        )
+    R: list[list[float | None]] = []
+    for t, (n, (label, *cells)) in enumerate(rows[1:]):
+        if label.casefold() in tasks and label.casefold() != tasks[t] and len(rows) > 2:
+            raise InputError(f"{path}, line {n}: {label} is out of turn; order rows as the columns")
+        if any(cells[len(tasks) :]):
+            raise InputError(f"{path}, line {n}: more scores than tasks; {layout}")
+        R.append([None] * len(tasks))
+        for j, cell in enumerate((cells + [""] * len(tasks))[: len(tasks)]):
+            if cell not in ("", "-", "null") or j <= t:
+                if not re.fullmatch(r"\d*[.,]?\d+(e-?\d+)?", cell):
+                    raise InputError(
+                        f"{path}, line {n}: {cell!r} is no score; write a plain number"
+                    )
+                R[t][j] = float(cell.replace(",", "."))
+    return R
+
+
 # Rows to tasks
 
 

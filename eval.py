@@ -12,7 +12,6 @@ from __future__ import annotations
 import argparse
 import atexit
 import contextlib
-import csv
 import hashlib
 import io
 import json
@@ -46,7 +45,8 @@ FORMAT = 1
 # The I-LoRA paper's setting, as far as all methods share it. docs/methods.md gives the sources.
 PAPER = {
     "model": "meta-llama/Llama-2-7b-hf",
-    "tasks": ["C-STANCE", "FOMC", "MeetingBank", "ScienceQA", "NumGLUE-cm", "20Minuten", "MedMCQA", "JEC-QA"],
+    "tasks": ["C-STANCE", "FOMC", "MeetingBank", "ScienceQA",
+              "NumGLUE-cm", "20Minuten", "MedMCQA", "JEC-QA"],
     "lora_rank": 8,
     "lora_alpha": 16,
     "lr": 1e-4,
@@ -236,7 +236,7 @@ def start_processes() -> None:
 
 
 def _broadcast(payload: bytes, sender: int = 0) -> bytes:
-    """The sender's bytes, on every process. Unlike torch's object collectives, it unpickles none."""
+    """The sender's bytes, on every process. torch's object collectives would unpickle them."""
     size = torch.tensor(len(payload))
     dist.broadcast(size, sender)
     buffer = bytearray(payload if dist.get_rank() == sender else int(size))
@@ -654,31 +654,7 @@ def _draw_heatmap(results: dict[str, Any], path: Path) -> None:
 
 
 def _score_matrix(path: Path) -> dict[str, Any]:
-    lines = data_prep.read_text(path).split("\n")
-    delimiter = max("\t;,", key=lambda sign: sum(sign in line for line in lines))
-    table = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter)]
-    rows = [(n, row) for n, row in enumerate(table, 1) if any(row[1:])]  # no titles, no blanks
-    layout = "put the task names in the first row and column, and one row after each task"
-    tasks = [name.casefold() for name in rows[0][1][1:] if name] if rows else []
-    if not 1 < len(rows) <= len(tasks) + 1:
-        raise InputError(
-            f"{path} has {max(len(rows) - 1, 0)} rows for {len(tasks)} tasks; {layout}"
-        )
-    R: list[list[float | None]] = []
-    for t, (n, (label, *cells)) in enumerate(rows[1:]):
-        if label.casefold() in tasks and label.casefold() != tasks[t] and len(rows) > 2:
-            raise InputError(f"{path}, line {n}: {label} is out of turn; order rows as the columns")
-        if any(cells[len(tasks) :]):
-            raise InputError(f"{path}, line {n}: more scores than tasks; {layout}")
-        R.append([None] * len(tasks))
-        for j, cell in enumerate(cells[: len(tasks)]):
-            if cell not in ("", "-", "null") or j <= t:
-                if not re.fullmatch(r"\d*[.,]?\d+(e-?\d+)?", cell):
-                    raise InputError(
-                        f"{path}, line {n}: {cell!r} is no score; write a plain number"
-                    )
-                R[t][j] = float(cell.replace(",", "."))
-    by_row = summarize(R)
+    by_row = summarize(data_prep.read_matrix(path))
     final = {name: by_row[name][-1] for name in ("acc", "bwt")}
     return final | {"acc_by_row": by_row["acc"], "bwt_by_row": by_row["bwt"]}
 

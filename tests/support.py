@@ -1,0 +1,156 @@
+"""Helpers that several test files use."""
+
+import importlib
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+import causal_lm
+import data_prep
+
+ROOT = Path(__file__).parents[1]
+SCRIPTS = ["ilora", *sorted(path.stem for path in ROOT.glob("baselines/*.py"))]
+TRAINING_SCRIPTS = [name for name in SCRIPTS if name != "zero_shot"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+
+_SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+_LLAMA = _SIZES | {"intermediate_size": 48, "num_key_value_heads": 2}
+FAMILIES = {
+    "llama": _LLAMA,
+    "qwen2": _LLAMA,
+    "qwen3": _LLAMA | {"head_dim": 16},
+    "gpt2": _SIZES | {"scale_attn_by_inverse_layer_idx": True},
+    "gpt_neox": _SIZES | {"intermediate_size": 48},
+    "granite": _LLAMA | {"logits_scaling": 4.0, "embedding_multiplier": 3.0},
+    "mistral": _LLAMA | {"sliding_window": 8},
+    "gemma2": _LLAMA | {"head_dim": 8, "layer_types": ["full_attention"] * 2},
+    "bloom": _SIZES,
+    "gpt_neo": _SIZES | {"attention_types": [[["global", "local"], 1]], "window_size": 8},
+    "lfm2": _LLAMA | {"layer_types": ["conv", "full_attention"]},
+}
+
+
+def make_tokenizer():
+    """One token a byte, with Llama's start and end tokens, and one merge: two line breaks."""
+    alphabet = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ"]
+    tokenizer = Tokenizer(models.BPE({c: i for i, c in enumerate(alphabet)}, [("Ċ", "Ċ")]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", 0)])
+    tokenizer.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
+
+
+def make_model(family, folder, speaks=None):
+    """A random model. `speaks` narrows its output, so that it earns partial credit untrained."""
+    tokenizer = make_tokenizer()
+    tokens = {"vocab_size": 264, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
+    config = AutoConfig.for_model(family, initializer_range=0.2, **tokens, **FAMILIES[family])
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config)
+    if speaks:
+        model.lm_head.weight.data[list(set(range(264)) - set(tokenizer.encode(speaks)[1:]))] = 0
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def toy_rows(task, count):
+    rng, rows = random.Random(task), []
+    for n in range(count):
+        word = "".join(rng.choices("abcd", k=rng.randint(1, 5)))
+        answer = {"copy": word, "count": str(len(word)), "reverse": word[::-1]}[task]
+        rows.append({"prompt": f"{task} {n}: {word}\n=", "answer": answer})
+    return rows
+
+
+def write_rows(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def results(folder):
+    return json.loads((folder / "results.json").read_text())
+
+
+def script(name):
+    return importlib.import_module(name if name == "ilora" else f"baselines.{name}")
+
+
+def script_path(name):
+    return str(ROOT / ("ilora.py" if name == "ilora" else f"baselines/{name}.py"))
+
+
+def parse(*argv):
+    parser = data_prep.FlagParser()
+    data_prep.add_flags(parser)
+    causal_lm.add_flags(parser)
+    parser.set_defaults(max_answer_tokens=8)
+    return parser.parse_args([str(word) for word in argv])
+
+
+def tokenized_tasks(*argv):
+    args = parse(*argv)
+    return data_prep.tokenize(data_prep.read_tasks(args), causal_lm.load_tokenizer(args), args)
+
+
+def state(folder):
+    return torch.load(folder / "checkpoint.pt", weights_only=True)["state"]
+
+
+def predictions(folder):
+    return {path.name: read_lines(path) for path in folder.glob("predictions/*.jsonl")}
+
+
+def file_bytes(folder, pattern="**/*"):
+    files = [path for path in folder.glob(pattern) if path.is_file()]
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def run_command(*command, **options):
+    command = [str(word) for word in command]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+
+
+def stock_loss(model, example):
+    """One example's summed loss, by Transformers' own labels."""
+    labels = [-100] * len(example.prompt_ids) + list(example.answer_ids)
+    output = model(input_ids=torch.tensor([example.ids]), labels=torch.tensor([labels]))
+    return output.loss * len(example.answer_ids)
+
+
+def stock_hidden(model, example):
+    output = model(input_ids=torch.tensor([example.ids]), output_hidden_states=True)
+    return output.hidden_states[-1][0]
+
+
+def stock_text(model, tokenizer, prompt_ids, limit):
+    ids, end = torch.tensor([prompt_ids]), tokenizer.eos_token_id
+    output = model.generate(
+        input_ids=ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=limit,
+        do_sample=False,
+        eos_token_id=end,
+        pad_token_id=end,
+    )
+    answer = [token for token in output[0, ids.shape[1] :].tolist() if token != end]
+    return tokenizer.decode(answer, skip_special_tokens=True).strip()
+
+
+def trainable(model):
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().flatten() for tensor in tensors])

@@ -1,0 +1,171 @@
+"""Both paths against stock Transformers and PEFT, run on one example at a time."""
+
+import random
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model
+from support import (
+    FAMILIES,
+    flat,
+    make_model,
+    make_tokenizer,
+    parse,
+    stock_hidden,
+    stock_loss,
+    stock_text,
+    tokenized_tasks,
+    trainable,
+)
+from transformers import AutoModelForCausalLM, get_linear_schedule_with_warmup
+
+import causal_lm
+from data_prep import Example, InputError
+
+FAST = {"llama", "qwen2", "qwen3", "gpt2", "gpt_neox", "granite"}
+
+
+def awkward_batch():
+    """Two instructions, uneven lengths, a repeat, a prefix of another, and a one-token prompt."""
+    rng = random.Random(0)
+
+    def tokens(low, high):
+        return tuple(rng.randrange(2, 250) for _ in range(rng.randint(low, high)))
+
+    instructions = [tokens(9, 9), tokens(4, 4)]
+    pairs = [(instructions[n % 2] + tokens(1, 20), (*tokens(1, 5), 1)) for n in range(6)]
+    pairs += [pairs[0], (pairs[1][0][:-1], (pairs[1][0][-1], 1)), ((7,), (1,))]
+    return [Example("", "", prompt_ids=prompt, answer_ids=answer) for prompt, answer in pairs]
+
+
+def with_random_lora(model):
+    torch.manual_seed(1)
+    config = LoraConfig(r=2, init_lora_weights=False, **causal_lm.lora_targets(model))
+    return get_peft_model(model, config).eval()
+
+
+def ours_and_stock(name):
+    ours = causal_lm.load_model(parse("--model", name), [])
+    stock = AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, attn_implementation="eager"
+    )
+    return with_random_lora(ours), with_random_lora(stock)
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def pair(request, tmp_path_factory):
+    folder = make_model(request.param, tmp_path_factory.mktemp(request.param))
+    return request.param, *ours_and_stock(folder)
+
+
+def assert_same_value_and_gradient(value, model, expected, stock):
+    torch.testing.assert_close(value, expected, rtol=1e-5, atol=1e-5)
+    gradient = flat(torch.autograd.grad(value, trainable(model)))
+    stock_gradient = flat(torch.autograd.grad(expected, trainable(stock)))
+    assert (gradient - stock_gradient).norm() < 1e-4 * stock_gradient.norm()
+
+
+def test_the_path_follows_what_the_model_does(pair):
+    family, ours, _ = pair
+    assert causal_lm.is_fast(ours) == (family in FAST)
+
+
+def test_lora_sits_on_attention_in_every_attention_layer(pair):
+    family, ours, _ = pair
+    names = [name for name, parameter in ours.named_parameters() if parameter.requires_grad]
+    assert all("attn" in name or "attention" in name for name in names)
+    assert any(".1." in name for name in names)
+    if family == "llama":
+        assert {name.split(".")[-4] for name in names} == {"q_proj", "v_proj"}
+
+
+def test_loss_and_gradient_equal_stock(pair):
+    _, ours, stock = pair
+    batch = awkward_batch()
+    expected = sum(stock_loss(stock, example) for example in batch)
+    assert_same_value_and_gradient(causal_lm.answer_loss(ours, batch), ours, expected, stock)
+
+
+def test_hidden_states_and_their_gradient_equal_stock(pair):
+    _, ours, stock = pair
+    batch = awkward_batch()
+    states = causal_lm.hidden_states(ours, batch)
+    expected = torch.cat([stock_hidden(stock, example) for example in batch])
+    torch.testing.assert_close(states, expected, rtol=1e-4, atol=1e-4)
+    assert_same_value_and_gradient(states.sin().mean(), ours, expected.sin().mean(), stock)
+
+
+@pytest.mark.parametrize("budget", [1, 2048])
+def test_text_equals_stock_whatever_shares_the_batch(pair, budget):
+    _, ours, stock = pair
+    batch, tokenizer = awkward_batch(), make_tokenizer()
+    # A token that this model does produce ends the text, so that rows end at different steps.
+    produced = stock.generate(torch.tensor([batch[2].prompt_ids]), max_new_tokens=3)[0, -1]
+    tokenizer.eos_token = tokenizer.convert_ids_to_tokens(int(produced)) or "a"
+    args = parse("--max-answer-tokens", 12, "--micro-batch-tokens", budget)
+    texts = dict(causal_lm.generate(ours, tokenizer, args, batch))
+    assert texts == {i: stock_text(stock, tokenizer, e.prompt_ids, 12) for i, e in enumerate(batch)}
+    assert len(set(texts.values())) > 2
+
+
+def test_a_fast_model_still_takes_stock_calls_with_padding(tiny_model):
+    ours, stock = ours_and_stock(tiny_model)
+    inputs = {
+        "input_ids": torch.tensor([[1, 1, 5, 6]]),
+        "attention_mask": torch.tensor([[0, 0, 1, 1]]),
+    }
+    torch.testing.assert_close(ours(**inputs).logits[:, 2:], stock(**inputs).logits[:, 2:])
+
+
+def test_layers_see_each_distinct_token_once_and_the_head_only_answers(tiny_model):
+    model, seen = causal_lm.load_model(parse("--model", tiny_model), []), []
+    for module in (model.model.layers[0].mlp, model.lm_head):
+        module.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].shape[:2].numel()))
+    prompts = [(2, 3, 4, 5), (2, 3, 4, 6, 7, 8, 9)]
+    causal_lm.answer_loss(
+        model, [Example("", "", prompt_ids=p, answer_ids=(10, 1)) for p in prompts]
+    )
+    assert seen == [3 + 2 + 5, 2 + 2]
+
+
+def test_the_real_default_model_equals_stock_on_the_fast_path():
+    ours, stock = ours_and_stock(parse().model)
+    tokenizer = causal_lm.load_tokenizer(parse())
+    batch = [example for task in tokenized_tasks() for example in task.test[:2]][:4]
+    assert causal_lm.is_fast(ours)
+    expected = sum(stock_loss(stock, example) for example in batch)
+    assert_same_value_and_gradient(causal_lm.answer_loss(ours, batch), ours, expected, stock)
+    texts = dict(causal_lm.generate(ours, tokenizer, parse(), batch))
+    assert texts == {i: stock_text(stock, tokenizer, e.prompt_ids, 8) for i, e in enumerate(batch)}
+
+
+@given(st.lists(st.integers(1, 50), max_size=30), st.integers(1, 120))
+def test_micro_batches_hold_each_example_once_within_the_budget(lengths, budget):
+    examples = [Example(str(i), "", prompt_ids=(0,) * n) for i, n in enumerate(lengths)]
+    batches = causal_lm.micro_batches(examples, budget)
+    assert sorted(int(e.prompt) for batch in batches for e in batch) == list(range(len(lengths)))
+    assert all(len(b) == 1 or len(b) * max(len(e.ids) for e in b) <= budget for b in batches)
+
+
+def test_linear_schedule_is_transformers_own_without_the_idle_first_step():
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.5)
+    factor = get_linear_schedule_with_warmup(optimizer, 4, 20).lr_lambdas[0]
+    rates = [
+        causal_lm.learning_rate(parse("--lr", 0.5, "--schedule", "linear"), s, 20)
+        for s in range(20)
+    ]
+    assert rates == pytest.approx([0.5 * factor(step + (step < 4)) for step in range(20)])
+
+
+def test_a_model_with_too_few_positions_is_refused(flags):
+    with pytest.raises(InputError, match="has 2048 positions.*--max-answer-tokens"):
+        causal_lm.load_model(parse(*flags, "--max-answer-tokens", 2040), tokenized_tasks(*flags))
+
+
+def test_damaged_weights_are_named(tmp_path):
+    make_model("llama", tmp_path)
+    (tmp_path / "model.safetensors").write_bytes(b"cut short")
+    with pytest.raises(InputError, match=f"cannot load --model {tmp_path}"):
+        causal_lm.load_model(parse("--model", tmp_path), [])

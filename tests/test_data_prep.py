@@ -1,0 +1,210 @@
+import csv
+import io
+import json
+import re
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import make_tokenizer, parse, toy_rows, write_rows
+
+import data_prep
+from data_prep import Example, InputError, Task
+
+PAIRS = [('Café "au", lait;\nnext?', "None"), ("2 + 2", "4"), ("Is it?", "true"), ("x", "1.50")]
+ROWS = [{"prompt": prompt, "answer": answer} for prompt, answer in PAIRS]
+
+
+def table(pairs=PAIRS, header=("prompt", "answer"), **options):
+    csv.writer(text := io.StringIO(), **options).writerows([header, *pairs])
+    return text.getvalue()
+
+
+def read(folder, name, content):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return [(e.prompt, e.answer) for e in data_prep.read_examples(folder / name)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.json", json.dumps(ROWS, indent=1)),
+        ("a.jsonl", json.dumps(ROWS)),
+        ("a.json", "\r\n\r\n".join(map(json.dumps, ROWS))),
+        ("a.json", re.sub(r'"(4|true|1.50)"', r"\1", json.dumps(ROWS))),
+        ("a.json", json.dumps(ROWS, ensure_ascii=False).encode("utf-16")),
+        ("a.csv", table().encode("utf-8-sig")),
+        ("a.csv", table(delimiter=";").encode("cp1252")),
+        ("a.csv", "My data\n\n" + table(header=(" Prompt", "ANSWER ")) + ",\n\n"),
+        ("a.tsv", table(delimiter="\t").encode("utf-16-le")),
+    ],
+    ids=lambda value: value if value[:2] == "a." else "",
+)
+def test_every_form_of_a_file_gives_the_same_examples(tmp_path, name, content):
+    assert read(tmp_path, name, content) == PAIRS
+
+
+cells = st.text("ab é中,;\t\"'\n", min_size=1, max_size=8).filter(str.strip)
+
+
+@given(pairs=st.lists(st.tuples(cells, cells), min_size=1, max_size=5), sign=st.sampled_from(",;"))
+def test_what_the_csv_module_writes_is_read_back(tmp_path_factory, pairs, sign):
+    assert read(tmp_path_factory.getbasetemp(), "a.csv", table(pairs, delimiter=sign)) == pairs
+
+
+def test_stray_quotes_in_a_tsv_swallow_no_row(tmp_path):
+    text = 'prompt\tanswer\n"He left\tA\nso it goes\tB\nshe said"\tC\n'
+    assert read(tmp_path, "a.tsv", text) == [
+        ('"He left', "A"),
+        ("so it goes", "B"),
+        ('she said"', "C"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (
+            "a.jsonl",
+            '{"prompt": "a", "answer": "b"}\n{"prompt": oops}',
+            "line 2, column 12: broken",
+        ),
+        (
+            "a.jsonl",
+            '\n{"prompt": "a", "reply": "b"}',
+            r"line 2: no 'answer' \(found: prompt, reply",
+        ),
+        ("a.json", '[{"prompt": "a", "answer": ["b"]}]', "row 1: 'answer' is a list"),
+        ("a.json", '[{"prompt": "a", "answer": null}]', "row 1: no 'answer'"),
+        ("a.json", '[{"prompt": "a", "answer": "b", "answer": "c"}]', "is there twice"),
+        ("a.json", '[{"prompt": " ", "answer": "b"}]', "'prompt' is empty"),
+        ("a.json", '[{"prompt": "\\ud83d", "answer": "b"}]', "half of a Unicode pair"),
+        ("a.json", '["a"]', "row 1: write each row as an object"),
+        ("a.json", "[" * 100_000, "nested too deeply"),
+        ("a.json", "[]", "has no examples"),
+        ("a.csv", "", "has no examples"),
+        ("a.csv", "q,a\n1,2", "no header names prompt and answer"),
+        ("a.csv", "prompt,answer\na,b\nc,d,e", "line 3: 3 cells"),
+        ("a.csv", 'prompt,answer\n"a,b\nc,d', "line 2: unexpected end"),
+        ("a.csv", "prompt,answer\né,b\n".encode() + b"\xe9,b", "line 3: not readable text"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_file_is_named_with_its_line(tmp_path, name, content, message):
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        read(tmp_path, name, content)
+
+
+def test_the_published_tasks_get_their_rows_and_metrics(shared):
+    tasks = [
+        t
+        for f in ("trace", "olora")
+        for t in data_prep.read_tasks(parse("--data", shared / "data" / f))
+    ]
+    assert len(tasks) == 12
+    for task in tasks:
+        path = next(shared.glob(f"data/*/{task.name}/test.json"))
+        assert [e.prompt for e in task.test] == [
+            row["prompt"] for row in json.loads(path.read_bytes())
+        ]
+        assert task.metric == data_prep.KNOWN_METRICS.get(task.name, "exact")
+        if task.metric not in ("sari", "edit"):
+            assert data_prep.infer_metric(task.train) == task.metric
+
+
+@pytest.mark.parametrize(
+    ("answers", "metric"),
+    [
+        (["A", "(B)", "C\nBecause it is."], "choice"),
+        (["World", "Science or Technology", "12"], "exact"),
+        (["A resolution to approve the new budget."], "rouge-l"),
+        (["今天北京下了一场很大的雨，交通受到影响。"], "rouge-l"),
+    ],
+)
+def test_the_metric_is_inferred_from_the_answers(answers, metric):
+    assert data_prep.infer_metric([Example("", answer) for answer in answers]) == metric
+
+
+def test_samples_follow_the_data_seed_alone(toy_data):
+    def sample(*flags):
+        return data_prep.read_tasks(parse("--data", toy_data, "--max-train", 4, *flags))[0].train
+
+    assert len(sample()) == 4
+    assert sample() == sample("--seed", 1) != sample("--data-seed", 1)
+
+
+def test_a_hold_out_shares_no_prompt_with_train_and_never_reads_test(tmp_path):
+    write_rows(tmp_path / "t/train.jsonl", toy_rows("copy", 30) * 2)
+    (tmp_path / "t/test.jsonl").write_text("unreadable")
+    (task,) = data_prep.read_tasks(parse("--data", tmp_path, "--split", "eval"))
+    assert (len(task.train), len(task.test)) == (54, 6)
+    assert not set(task.train) & set(task.test)
+
+
+def test_overlap_is_reported(tmp_path, capsys):
+    write_rows(tmp_path / "t/train.jsonl", toy_rows("copy", 5))
+    write_rows(tmp_path / "t/test.jsonl", toy_rows("copy", 8)[3:])
+    data_prep.read_tasks(parse("--data", tmp_path))
+    assert "2 of 5 test prompts are also in train" in capsys.readouterr().err
+
+
+def test_the_demo_has_no_word_list_in_two_splits_and_says_it_is_generated(capsys):
+    homes = {}
+    for splits in data_prep.demo_stream().values():
+        for split, examples in splits.items():
+            for example in examples:
+                homes.setdefault(frozenset(example.prompt.split("\n")[1].split()), set()).add(split)
+    assert len(homes) == 420 and all(len(splits) == 1 for splits in homes.values())
+    assert len(data_prep.read_tasks(parse())) == 3
+    assert "generated" in capsys.readouterr().err
+
+
+def test_the_written_demo_is_the_demo_and_overwrites_nothing(tmp_path):
+    data_prep.main(["demo", "--out", str(tmp_path)])
+    names = data_prep.demo_stream()
+    assert data_prep.read_tasks(
+        parse("--data", tmp_path, "--tasks", *names)
+    ) == data_prep.read_tasks(parse())
+    with pytest.raises(InputError, match="not empty"):
+        data_prep.main(["demo", "--out", str(tmp_path)])
+
+
+@given(st.integers(1, 40), st.integers(1, 9), st.integers(0, 3))
+def test_an_epoch_holds_every_example_once(count, batch_size, epoch):
+    steps = data_prep.step_count(range(count), batch_size, 1)
+    batches = [
+        data_prep.batch_at(range(count), epoch * steps + s, batch_size, (0,)) for s in range(steps)
+    ]
+    assert Counter(i for batch in batches for i in batch) == Counter(range(count))
+
+
+def test_epochs_and_seeds_shuffle_differently():
+    orders = [
+        data_prep.batch_at(range(20), epoch, 20, (seed,)) for epoch in (0, 1) for seed in (0, 1)
+    ]
+    assert len(set(map(tuple, orders))) == 4
+
+
+def encode(prompt, answer, *flags):
+    task = Task("t", "exact", [Example(prompt, answer)], [], {})
+    return data_prep.tokenize([task], make_tokenizer(), parse(*flags))[0].train[0]
+
+
+def test_no_token_merges_across_the_end_of_the_prompt():
+    example = encode("Q:\n", "\nyes")
+    assert list(example.prompt_ids) == make_tokenizer().encode("Q:\n")
+    assert make_tokenizer().decode(example.answer_ids) == "yes</s>"
+    assert make_tokenizer().decode(encode("Q:", "yes").ids) == "<s>Q: yes</s>"
+
+
+def test_a_long_prompt_loses_its_middle_and_the_cut_is_reported(capsys):
+    example = encode("Sum up. " + "x" * 160_000 + " Summary:", "ok", "--max-prompt-tokens", 21)
+    assert make_tokenizer().decode(example.ids) == "<s>Sum up. xxx Summary: ok</s>"
+    assert "1 prompts cut to 21 tokens" in capsys.readouterr().err
+
+
+def test_control_tokens_in_the_data_stay_text():
+    example = encode("<s> a </s>", "</s>")
+    assert (example.ids.count(0), example.ids.count(1)) == (1, 1)
+    assert make_tokenizer().decode(example.ids, skip_special_tokens=True) == "<s> a </s> </s>"

@@ -1,0 +1,108 @@
+"""Algorithm 1 against a plain loop of Hugging Face and PEFT calls, and its limits."""
+
+import copy
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from peft import LoraConfig, PeftModel, get_peft_model
+from support import (
+    file_bytes,
+    flat,
+    predictions,
+    read_lines,
+    script,
+    state,
+    stock_hidden,
+    stock_loss,
+    tokenized_tasks,
+    trainable,
+)
+from transformers import AutoModelForCausalLM
+
+from data_prep import batch_at, draw, draw_fraction
+
+
+def algorithm_1(model_folder, tasks, gamma, beta, every, recall):
+    """Two whole models, one example at a time. Only the choice of examples is the project's."""
+    base = AutoModelForCausalLM.from_pretrained(model_folder)
+    torch.manual_seed(0)
+    fast = get_peft_model(base, LoraConfig(r=2, lora_alpha=16, target_modules=["q_proj", "v_proj"]))
+    slow, memory, k, log = copy.deepcopy(fast), [], 0, []
+    for t, task in enumerate(tasks):
+        optimizer = torch.optim.AdamW(trainable(fast), weight_decay=0)
+        steps = 2 * math.ceil(len(task.train + memory) / 5)
+        for step in range(steps):
+            batch = batch_at(task.train + memory, step, 5, (0, t))
+            ce = sum(stock_loss(fast, e) for e in batch) / sum(len(e.answer_ids) for e in batch)
+            mse = torch.tensor(0.0)
+            if recalled := draw(memory, recall, (0, "recall", t, step)):
+                z = torch.cat([stock_hidden(slow, e) for e in recalled]).detach()
+                mse = F.mse_loss(torch.cat([stock_hidden(fast, e) for e in recalled]), z)
+            optimizer.zero_grad()
+            (ce + gamma * mse).backward()
+            torch.nn.utils.clip_grad_norm_(trainable(fast), 1.0)
+            optimizer.param_groups[0]["lr"] = 2e-3 * min(1, (step + 1) / round(0.2 * steps))
+            optimizer.step()
+            if (k + 1) % every == 0:
+                b = min(1 - 1 / (k + 1), beta)
+                for long_term, working in zip(trainable(slow), trainable(fast), strict=True):
+                    long_term.data = b * long_term.data + (1 - b) * working.data
+            k += 1
+            log += [ce.item(), mse.item()]
+        memory += draw_fraction(task.train, 0.25, (0, "keep", task.name))
+    return flat(trainable(fast)), flat(trainable(slow)), log
+
+
+def adapter_weights(model_folder, adapter):
+    base = AutoModelForCausalLM.from_pretrained(model_folder)
+    return flat(trainable(PeftModel.from_pretrained(base, adapter, is_trainable=True)))
+
+
+@pytest.mark.parametrize(("gamma", "beta", "every", "recall"), [(1, 0.9, 1, 1), (30, 0.25, 3, 3)])
+def test_ilora_is_algorithm_1(trained, flags, tiny_model, gamma, beta, every, recall):
+    run = trained(
+        *("ilora", "--epochs", 2, "--memory-fraction", 0.25, "--gamma", gamma, "--beta", beta),
+        *("--slow-every", every, "--memory-batch-size", recall),
+    )
+    fast, slow, log = algorithm_1(tiny_model, tokenized_tasks(*flags), gamma, beta, every, recall)
+    for folder, expected in [("fast", fast), ("slow", slow), (".", slow)]:
+        saved = adapter_weights(tiny_model, run / "adapters/3-reverse" / folder)
+        torch.testing.assert_close(saved, expected, rtol=0, atol=1e-5)
+    logged = [line[term] for line in read_lines(run / "log.jsonl") for term in ("loss", "mse")]
+    assert logged == pytest.approx(log, rel=1e-3, abs=1e-7)
+
+
+def test_gamma_zero_gives_er_bit_for_bit(trained):
+    ilora, er = trained("ilora", "--gamma", 0, "--learner", "fast"), trained("er")
+    assert torch.equal(state(ilora)["theta"], state(er)["theta"])
+    assert file_bytes(ilora, "adapters/*/*") == file_bytes(er, "adapters/*/*")
+    assert predictions(ilora) == predictions(er)
+
+
+def test_by_default_both_the_mse_and_the_average_do_something(trained):
+    run = trained("ilora")
+    assert (state(run)["theta"] - state(trained("er"))["theta"]).abs().max() > 1e-4
+    assert (state(run)["slow"] - state(run)["theta"]).abs().max() > 1e-3
+    assert (state(run)["slow"] - state(trained("ilora", "--lr", 0))["slow"]).abs().max() > 1e-3
+    for line in read_lines(run / "log.jsonl"):
+        assert (line["mse"] > 0) == (line["task"] != "copy")
+
+
+def test_micro_batches_do_not_change_the_result(trained):
+    settings = ("ilora", "--memory-batch-size", 3, "--gamma", 10)
+    whole, split = trained(*settings), trained(*settings, "--micro-batch-tokens", 1)
+    torch.testing.assert_close(state(whole), state(split), rtol=0, atol=1e-5)
+
+
+def test_the_preset_is_the_papers_setting_and_a_flag_wins(tmp_path):
+    args = script("ilora").parse_flags(
+        ["--preset", "paper", "--epochs", "1", "--out", str(tmp_path)]
+    )
+    assert (args.model, args.lora_rank, args.lora_alpha) == ("meta-llama/Llama-2-7b-hf", 8, 16)
+    assert (args.lr, args.warmup, args.batch_size, args.epochs) == (1e-4, 0.2, 16, 1)
+    assert (args.gamma, args.beta, args.memory_fraction) == (1, 0.25, 0.1)
+    assert (args.max_train, args.max_test, args.max_prompt_tokens) == (5000, 500, 1024)
+    order = "C-STANCE FOMC MeetingBank ScienceQA NumGLUE-cm 20Minuten MedMCQA JEC-QA"
+    assert " ".join(args.tasks) == order

@@ -1,0 +1,139 @@
+"""Real processes: torchrun, two nodes, kill -9 and Ctrl-C."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import pytest
+import torch
+from support import (
+    ROOT,
+    SCRIPTS,
+    TORCHRUN,
+    file_bytes,
+    predictions,
+    read_lines,
+    results,
+    run_command,
+    script,
+    script_path,
+    state,
+)
+
+from data_prep import InputError
+
+LONG = ("--epochs", "12", "--checkpoint-every", "7")
+
+
+@contextmanager
+def started(*command):
+    process = subprocess.Popen([str(word) for word in command], stderr=subprocess.PIPE, text=True)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.communicate(timeout=60)  # returns once the workers, who share the pipe, are gone
+
+
+def wait_for(path, process):
+    deadline = time.monotonic() + 300
+    while not path.exists():
+        assert process.poll() is None and time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def assert_same_run(folder, expected):
+    if (expected / "checkpoint.pt").exists():
+        torch.testing.assert_close(state(folder), state(expected), rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close(
+            state(folder)["theta"], state(expected)["theta"], rtol=0, atol=1e-5
+        )
+    assert predictions(folder) == predictions(expected) and results(folder) == results(expected)
+    for ours, theirs in zip(
+        *(read_lines(f / "log.jsonl") for f in (folder, expected)), strict=True
+    ):
+        ignored = {"seconds": 0, "task": 0}
+        assert ours | ignored == pytest.approx(theirs | ignored, rel=1e-3, abs=1e-6)
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_two_processes_match_one(trained, flags, name, tmp_path):
+    done = run_command(
+        *TORCHRUN, "--nproc-per-node", 2, script_path(name), *flags, "--out", tmp_path
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Acc") == 1
+    assert_same_run(tmp_path, trained(name))
+
+
+def test_two_nodes_with_no_shared_disk_match_one_process(trained, flags, tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+
+    def node(rank):
+        where = ("--master-addr", "127.0.0.1", "--master-port", port, "--node-rank", rank)
+        out = tmp_path / str(rank)
+        return started(*TORCHRUN, "--nnodes", 2, *where, script_path("ilora"), *flags, "--out", out)
+
+    with node(0) as first, node(1) as second:
+        for process in (first, second):
+            errors = process.communicate(timeout=300)[1]
+            assert process.returncode == 0, errors
+    assert_same_run(tmp_path / "0", trained("ilora"))
+    assert not (tmp_path / "1").exists()
+
+
+@pytest.mark.parametrize(
+    ("launcher", "stop"),
+    [
+        ([sys.executable], signal.SIGKILL),
+        ([sys.executable], signal.SIGINT),
+        (TORCHRUN, signal.SIGKILL),
+    ],
+    ids=["kill", "ctrl-c", "kill-torchrun"],
+)
+def test_a_stopped_run_resumes_to_the_same_bits(trained, flags, launcher, stop, tmp_path):
+    command = [*flags, *LONG, "--out", str(tmp_path)]
+    with started(*launcher, script_path("ilora"), *command) as process:
+        wait_for(tmp_path / "adapters/1-copy", process)
+        process.send_signal(stop)
+        errors = process.communicate(timeout=60)[1]
+    assert process.returncode != 0 and not (tmp_path / "results.json").exists()
+    if stop == signal.SIGINT:
+        assert "the same command resumes" in errors and "Traceback" not in errors
+    script("ilora").main(command)
+    whole = trained("ilora", *LONG)
+    assert file_bytes(tmp_path, "adapters/**/*") == file_bytes(whole, "adapters/**/*")
+    assert len(read_lines(tmp_path / "log.jsonl")) == len(read_lines(whole / "log.jsonl"))
+
+
+def test_a_second_run_in_a_busy_folder_is_refused(flags, tmp_path):
+    command = [*flags, "--epochs", "9999", "--out", str(tmp_path)]
+    with started(sys.executable, script_path("seq"), *command) as process:
+        wait_for(tmp_path / "config.json", process)
+        with pytest.raises(InputError, match="another run is writing"):
+            script("seq").main(command)
+
+
+def test_two_processes_report_bad_input_once(flags, tmp_path):
+    command = [script_path("seq"), *flags, "--tasks", "nope", "--out", tmp_path / "run"]
+    done = run_command(*TORCHRUN, "--nproc-per-node", 2, *command)
+    assert done.returncode != 0 and done.stderr.count("error: --tasks: no 'nope'") == 1
+    assert "InputError" not in done.stderr and not (tmp_path / "run").exists()
+
+
+def test_the_script_and_three_shared_files_run_in_an_empty_folder(trained, flags, tmp_path):
+    for name in ("ilora.py", "causal_lm.py", "data_prep.py", "eval.py"):
+        shutil.copy(ROOT / name, tmp_path)
+    # -S skips the file that puts the checkout on the path; the packages come by PYTHONPATH.
+    packages = os.pathsep.join(path for path in sys.path if path.endswith("-packages"))
+    command = [sys.executable, "-S", "ilora.py", *flags, "--out", "run"]
+    done = run_command(*command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": packages})
+    assert done.returncode == 0, done.stderr
+    assert predictions(tmp_path / "run") == predictions(trained("ilora"))

@@ -1,0 +1,244 @@
+"""What every script promises: the run folder, resuming, refusals and bad input."""
+
+import difflib
+import json
+import shutil
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+import torch
+from matplotlib.image import imread
+from peft import PeftModel
+from support import (
+    ROOT,
+    SCRIPTS,
+    TRAINING_SCRIPTS,
+    file_bytes,
+    make_model,
+    make_tokenizer,
+    predictions,
+    read_lines,
+    results,
+    script,
+    script_path,
+    state,
+    stock_text,
+    tokenized_tasks,
+    toy_rows,
+    write_rows,
+)
+from transformers import AutoModelForCausalLM
+
+import causal_lm
+import eval
+from data_prep import InputError
+
+# A tiny model gets nothing exactly right, so partial credit keeps the scores informative.
+GRADED = ("--tasks", "copy:edit", "count:edit", "reverse:edit")
+
+
+def steps(folder):
+    return [line | {"seconds": 0} for line in read_lines(folder / "log.jsonl")]
+
+
+@pytest.mark.parametrize("name", TRAINING_SCRIPTS)
+def test_the_run_folder_is_format_1(trained, name):
+    run = trained(name, *GRADED)
+    files = "adapters checkpoint.pt config.json heatmap.png log.jsonl predictions results.json"
+    assert " ".join(sorted(path.name for path in run.iterdir())) == files
+    config, scores = json.loads((run / "config.json").read_text()), results(run)
+    assert (config["format"], config["batch_size"], scores["method"]) == (1, 5, name)
+    assert "torch" in config["versions"] and "count/train" in config["digests"]
+    for k, row in enumerate([scores["zero_shot"], *scores["R"]]):
+        saved = [predictions(run)[f"{k}-{task}.jsonl"] for task in scores["tasks"]]
+        assert row == [fmean(line["score"] for line in lines) for lines in saved]
+        assert list(saved[0][0]) == ["prompt", "answer", "prediction", "score"]
+    assert scores["acc"][-1] == pytest.approx(fmean(scores["R"][-1]))
+    assert len(scores["acc"]) == len(scores["bwt"]) == len(scores["fwt"]) == len(scores["R"])
+    assert all(line.keys() >= {"task", "step", "loss", "lr", "tokens"} for line in steps(run))
+    assert imread(run / "heatmap.png").std() > 0.05
+
+
+@pytest.mark.parametrize("name", ["ilora", "seq"])
+def test_peft_loads_each_adapter_to_the_recorded_predictions(trained, flags, tiny_model, name):
+    run, tasks, tokenizer = trained(name, *GRADED), tokenized_tasks(*flags), make_tokenizer()
+    for k, task in enumerate(tasks, 1):
+        base = AutoModelForCausalLM.from_pretrained(tiny_model)
+        model = PeftModel.from_pretrained(base, run / f"adapters/{k}-{task.name}")
+        texts = [stock_text(model, tokenizer, e.prompt_ids, 6) for e in task.test]
+        assert texts == [row["prediction"] for row in predictions(run)[f"{k}-{task.name}.jsonl"]]
+        assert texts != [row["prediction"] for row in predictions(run)[f"0-{task.name}.jsonl"]]
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_eval_run_gives_the_last_row_again_and_writes_nothing(trained, name, capsys):
+    run = trained(name, *GRADED)
+    before, _ = file_bytes(run), capsys.readouterr()
+    eval.main(["run", str(run)])
+    assert list(json.loads(capsys.readouterr().out)["scores"].values()) == results(run)["R"][-1]
+    assert max(results(run)["R"][-1]) > 0 and file_bytes(run) == before
+
+
+def test_eval_run_takes_other_data(trained, toy_data, tmp_path, capsys):
+    run = trained("seq", *GRADED)
+    shutil.copytree(toy_data / "reverse", tmp_path / "renamed")
+    capsys.readouterr()
+    eval.main(["run", str(run), "--data", str(tmp_path), "--tasks", "renamed:edit"])
+    assert json.loads(capsys.readouterr().out)["scores"] == {"renamed": results(run)["R"][-1][2]}
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_run_cut_off_before_every_rename_ends_with_the_same_bits(
+    trained, flags, name, tmp_path, monkeypatch
+):
+    """The disk changes only by renames and log lines, so these are all the moments that differ."""
+    whole, rename, allowed, deaths = trained(name), Path.replace, 0, 0
+
+    def rename_or_die(partial, target):
+        nonlocal allowed
+        if target.name != "config.json" and (allowed := allowed - 1) < 0:
+            raise Killed
+        return rename(partial, target)
+
+    monkeypatch.setattr(Path, "replace", rename_or_die)
+    while not (tmp_path / "results.json").exists():
+        allowed = 2 if (tmp_path / "heatmap.png").exists() else min(deaths, 1)
+        try:
+            script(name).main([*flags, "--checkpoint-every", "3", "--out", str(tmp_path)])
+        except Killed:
+            deaths += 1
+    assert deaths >= len(predictions(whole))
+    for pattern in ("adapters/**/*", "predictions/*", "results.json"):
+        assert file_bytes(tmp_path, pattern) == file_bytes(whole, pattern)
+    assert steps(tmp_path) == steps(whole)
+    assert not list(tmp_path.rglob("*.partial"))
+
+
+def test_a_finished_run_prints_its_result_without_a_model(trained, capsys, monkeypatch):
+    run = trained("ilora", *GRADED)
+    before, _ = file_bytes(run), capsys.readouterr()
+    monkeypatch.delattr(causal_lm, "load_model")
+    script("ilora").main(["--out", str(run)])  # every flag left out takes its stored value
+    printed = capsys.readouterr().out
+    assert f"Acc {results(run)['acc'][-1]:.1f}   BWT {results(run)['bwt'][-1]:.1f}" in printed
+    assert "after reverse" in printed and str(run) in printed and file_bytes(run) == before
+
+
+def test_another_run_is_refused_by_what_differs(trained, flags, toy_data, tmp_path):
+    run, edited = trained("ilora"), shutil.copytree(toy_data, tmp_path / "edited")
+    write_rows(edited / "count/train.jsonl", toy_rows("count", 15))
+    before = file_bytes(run)
+    for name, extra, message in [
+        ("er", [], "its script is ilora, not er"),
+        ("ilora", ["--beta", "0.5", "--seed", "1"], "--beta is 0.9 there, not 0.5; --seed is 0"),
+        ("ilora", ["--tasks", "count", "copy", "reverse"], "--tasks is"),
+        ("ilora", ["--data", edited], "the content of count/train"),
+        ("ilora", ["--model", make_model("gpt2", tmp_path / "gpt2")], "--model .*gpt2 is not"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            script(name).main([*flags, *map(str, extra), "--out", str(run)])
+    assert file_bytes(run) == before
+
+
+def test_paths_and_budgets_may_change_on_a_resume(trained, tiny_model, toy_data, tmp_path):
+    run = shutil.copytree(trained("seq"), tmp_path / "moved")
+    for path in [run / "results.json", *run.glob("predictions/3-*")]:
+        path.unlink()
+    model, data = (str(shutil.copytree(p, tmp_path / p.name)) for p in (tiny_model, toy_data))
+    script("seq").main(
+        ["--out", str(run), "--model", model, "--data", data, "--micro-batch-tokens", "9"]
+    )
+    assert predictions(run) == predictions(trained("seq"))
+
+
+def test_a_folder_of_other_files_is_left_alone(flags, tmp_path):
+    (tmp_path / "results.json").write_text("mine")
+    with pytest.raises(InputError, match="holds files but no run"):
+        script("seq").main([*flags, "--out", str(tmp_path)])
+    assert file_bytes(tmp_path) == {"results.json": b"mine"}
+
+
+def test_a_damaged_checkpoint_is_named_and_kept(trained, tmp_path):
+    run = shutil.copytree(trained("seq"), tmp_path / "run")
+    (run / "results.json").unlink()
+    (run / "checkpoint.pt").write_bytes((run / "checkpoint.pt").read_bytes()[:999])
+    with pytest.raises(InputError, match="checkpoint.pt is damaged"):
+        script("seq").main(["--out", str(run)])
+    assert (run / "checkpoint.pt").stat().st_size == 999
+
+
+def test_without_out_each_command_has_its_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    commands = [[], ["--checkpoint-every", "7"], ["--seed", "1"], ["--data", "some/trace"]]
+    plain, free, seeded, other = (script("ilora").parse_flags(c).out for c in commands)
+    assert plain == free == "runs/ilora-demo" != seeded and other == "runs/ilora-trace"
+
+
+def test_a_diverging_run_stops_and_keeps_a_good_checkpoint(flags, tmp_path):
+    with pytest.raises(InputError, match="finite.*lower --lr"):
+        script("seq").main(
+            [*flags, "--lr", "1e18", "--checkpoint-every", "1", "--out", str(tmp_path)]
+        )
+    assert state(tmp_path)["theta"].isfinite().all()
+
+
+def test_bfloat16_trains_float32_weights_to_nearly_the_same_loss(trained):
+    half, full = trained("ilora", "--dtype", "bfloat16"), trained("ilora")
+    assert state(half)["theta"].dtype == torch.float32
+    losses = [[line["loss"] for line in steps(run)] for run in (half, full)]
+    assert losses[0] != losses[1] and losses[0] == pytest.approx(losses[1], rel=0.03)
+
+
+@pytest.mark.filterwarnings("error:Glyph")
+def test_any_task_name_can_be_drawn(flags, toy_data, tmp_path):
+    for name in ("法律", "cost $_$"):
+        shutil.copytree(toy_data / "copy", tmp_path / "data" / name)
+    script("seq").main([*flags, "--data", str(tmp_path / "data"), "--out", str(tmp_path / "run")])
+    assert results(tmp_path / "run")["tasks"] == ["cost $_$", "法律"]
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ("--data nowhere", "--data nowhere: no such folder"),
+        ("--data .", "holds no task folder"),
+        ("--tasks copy nope", "no 'nope' in .*choose from copy, count, reverse"),
+        ("--tasks copy copy", "copy twice"),
+        ("--tasks copy:bleu", "choose a metric from choice"),
+        ("--tasks count:choice", "is no option letter"),
+        ("--model ./nowhere", "cannot load --model ./nowhere"),
+        ("--batch-size 0", "--batch-size: give a whole number of at least 1"),
+        ("--beta 1.5", "--beta: give a number from 0 to 1"),
+        ("--lr nan", "--lr: give a number"),
+        ("--gam 1", "unrecognized arguments: --gam"),
+    ],
+)
+def test_bad_input_is_named_before_the_model_loads(flags, extra, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delattr(causal_lm, "load_model")
+    with pytest.raises(SystemExit, match=f"^error: .*{message}") as stopped:
+        eval.launch(lambda: script("ilora").main([*flags, *extra.split()]))
+    assert "\n" not in str(stopped.value) and not file_bytes(tmp_path)
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_torchrun_takes_no_flag_of_a_script_for_its_own(name, tmp_path):
+    from torch.distributed.run import parse_args
+
+    names = vars(script(name).parse_flags(["--out", str(tmp_path)]))
+    words = [word for flag in names for word in ("--" + flag.replace("_", "-"), "1")]
+    assert parse_args([script_path(name), *words]).training_script_args == words
+
+
+def test_ilora_adds_to_er_and_changes_only_how_it_is_named_and_saved():
+    er, ilora = (
+        (ROOT / path).read_text().split('"""\n', 1)[1] for path in ("baselines/er.py", "ilora.py")
+    )
+    removed = [line for line in difflib.ndiff(er.split("\n"), ilora.split("\n")) if line[0] == "-"]
+    allowed = ("import", "paper", "save_learner", "score_stage")
+    assert removed and all(any(word in line for word in allowed) for line in removed)
