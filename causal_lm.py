@@ -14,6 +14,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
-from peft import PeftModel
+from peft import PeftModel, PromptTuningConfig
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -31,6 +33,7 @@ from transformers.pytorch_utils import Conv1D
 from data_prep import Example, InputError, Task, bounded, say
 
 Model = Any  # a Transformers causal model, bare or wrapped by PEFT
+Predict = Callable[[Sequence[Example]], Iterable[tuple[int, str]]]  # `generate`, for one task
 _Ids = Sequence[int]
 
 
@@ -61,10 +64,12 @@ def learning_rate(args: argparse.Namespace, step: int, steps: int) -> float:
 
 # Loading
 
+_MODEL_FIX = "give a model's folder or Hugging Face name (a gated one needs `hf auth login`)"
+
 
 def load_tokenizer(args: argparse.Namespace) -> PreTrainedTokenizerBase:
     transformers.logging.set_verbosity_error()
-    with _loading(args.model):
+    with _loading(f"--model {args.model}"):
         config = AutoConfig.from_pretrained(args.model, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(args.model, trust_remote_code=False)
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -81,7 +86,7 @@ def load_model(args: argparse.Namespace, tasks: Sequence[Task], soft_tokens: int
 
     `soft_tokens` is the room that the method needs before each prompt.
     """
-    with _loading(args.model):
+    with _loading(f"--model {args.model}"):
         config = AutoConfig.from_pretrained(args.model, trust_remote_code=False)
     longest = max((len(e.prompt_ids) for task in tasks for e in task.train + task.test), default=0)
     needed = soft_tokens + longest + args.max_answer_tokens + 1
@@ -92,13 +97,14 @@ def load_model(args: argparse.Namespace, tasks: Sequence[Task], soft_tokens: int
         )
     transformers.logging.disable_progress_bar()
     say(f"Loading {args.model} in {args.dtype} on {_device()} (the first use downloads it)")
-    with _loading(args.model):
-        model, report = AutoModelForCausalLM.from_pretrained(
+    with _loading(f"--model {args.model}"):
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             args.model,
             dtype=getattr(torch, args.dtype),
             trust_remote_code=False,
             output_loading_info=True,
         )
+        model, report = loaded
         if report["missing_keys"]:  # Transformers would fill them with noise
             raise ValueError(f"its files lack the weight {min(report['missing_keys'])}")
     model = model.to(_device()).eval().requires_grad_(False)
@@ -108,13 +114,12 @@ def load_model(args: argparse.Namespace, tasks: Sequence[Task], soft_tokens: int
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def _loading(what: str, fix: str = _MODEL_FIX) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub, safetensors and tokenizers share no base class
-        cause = str(error).strip().split("\n")[0]
-        fix = "give a model's folder or Hugging Face name (a gated one needs `hf auth login`)"
-        raise InputError(f"cannot load --model {name}: {cause.rstrip('.')}; {fix}") from None
+        cause = str(error).strip().split("\n")[0].rstrip(".")
+        raise InputError(f"cannot load {what}: {cause}; {fix}") from None
 
 
 def _device() -> torch.device:
@@ -230,11 +235,6 @@ def hidden_states(model: Model, batch: Sequence[Example], soft: Tensor | None = 
     inputs = _padded_inputs(model, rows, soft)
     states = model.base_model(**inputs, use_cache=False).last_hidden_state
     return states[inputs["attention_mask"].bool()].float()
-
-
-def with_soft_prompt(example: Example, rows: Iterable[int]) -> Example:
-    """Put these rows of a `soft` table of embeddings before the prompt. Row r is token -1 - r."""
-    return replace(example, prompt_ids=(*(-1 - row for row in rows), *example.prompt_ids))
 
 
 def _embedded(model: Model, ids: Tensor, soft: Tensor | None) -> dict[str, Tensor]:
@@ -471,6 +471,76 @@ def _decode_padded(
     return [row[: row.index(end)] if end in row else row for row in output[:, start:].tolist()]
 
 
+# Soft prompts
+
+
+def with_soft_prompt(example: Example, rows: Iterable[int]) -> Example:
+    """Put these rows of a `soft` table of embeddings before the prompt. Row r is token -1 - r."""
+    return replace(example, prompt_ids=(*(-1 - row for row in rows), *example.prompt_ids))
+
+
+@torch.no_grad()
+def random_embeddings(model: Model, count: int) -> Tensor:
+    """The embeddings of random tokens: a start for soft prompts at the scale the model knows."""
+    embed = model.get_input_embeddings()
+    return embed(torch.randint(len(embed.weight), (count,)).to(model.device)).float()
+
+
+def generate_from_prompt(
+    model: Model,
+    tokenizer: PreTrainedTokenizerBase,
+    args: argparse.Namespace,
+    soft: Tensor,
+    own: dict[str, Tensor],
+    examples: Sequence[Example],
+) -> Iterator[tuple[int, str]]:
+    """`generate` for one task's examples, behind its `own` soft prompt or else the common one."""
+    soft = own.get(examples[0].task, soft) if examples else soft
+    prompted = [with_soft_prompt(example, range(len(soft))) for example in examples]
+    return generate(model, tokenizer, args, prompted, soft)
+
+
+@dataclass
+class PromptPool:
+    prompts: Tensor  # [pool size, tokens, width]
+    selector: Tensor  # [pool size, width]; its product with `prompt_features` ranks the prompts
+    top: int  # how many of the best an example takes
+
+
+@torch.no_grad()
+def prompt_features(model: Model, batch: Sequence[Example]) -> Tensor:
+    """Each example's mean last hidden state over its prompt. The answer is never seen."""
+    states = hidden_states(model, [replace(example, answer_ids=()) for example in batch])
+    return torch.stack([part.mean(0) for part in states.split([len(e.prompt_ids) for e in batch])])
+
+
+def with_pool_prompts(batch: Sequence[Example], prompts: Tensor, chosen: Tensor) -> list[Example]:
+    """Each example behind its `chosen` prompts, as rows of `prompts.flatten(0, 1)`.
+
+    They stand in the pool's order, so that examples with the same choice share a prefix.
+    """
+    rows = torch.arange(prompts.shape[:2].numel()).view(prompts.shape[:2])
+    picks = rows[chosen.sort().values.cpu()].flatten(1).tolist()
+    return [with_soft_prompt(example, pick) for example, pick in zip(batch, picks, strict=True)]
+
+
+def generate_from_pool(
+    model: Model,
+    tokenizer: PreTrainedTokenizerBase,
+    args: argparse.Namespace,
+    pool: PromptPool,
+    examples: Sequence[Example],
+) -> Iterator[tuple[int, str]]:
+    """`generate`, with each example behind the prompts that the selector ranks best for it."""
+    prompted: dict[int, Example] = {}
+    for group in _group_by_length([len(e.prompt_ids) for e in examples], args.micro_batch_tokens):
+        batch = [examples[i] for i in group]
+        chosen = (prompt_features(model, batch) @ pool.selector.T).topk(pool.top).indices
+        prompted.update(zip(group, with_pool_prompts(batch, pool.prompts, chosen), strict=True))
+    in_order = [prompted[i] for i in range(len(examples))]
+    return generate(model, tokenizer, args, in_order, pool.prompts.flatten(0, 1))
+
+
 # Saved learners
 
 
@@ -484,7 +554,26 @@ def save_adapter(model: Model, folder: Path) -> None:
     path.write_text(json.dumps(config, indent=2, sort_keys=True), encoding="utf-8")
 
 
-Predict = Callable[[Sequence[Example]], Iterable[tuple[int, str]]]
+def save_prompt(model: Model, soft: Tensor, own: dict[str, Tensor], folder: Path) -> None:
+    """Write a soft prompt as a PEFT adapter, and each task's `own` one under tasks/<name>."""
+    config = PromptTuningConfig(
+        task_type="CAUSAL_LM",
+        base_model_name_or_path=model.name_or_path,
+        num_virtual_tokens=len(soft),
+        token_dim=soft.shape[1],
+        inference_mode=True,
+    )
+    config.save_pretrained(str(folder))
+    save_file({"prompt_embeddings": soft.clone()}, folder / "adapter_model.safetensors")
+    for name, prompt in own.items():
+        save_prompt(model, prompt, {}, folder / "tasks" / name)
+
+
+def save_pool(pool: PromptPool, folder: Path) -> None:
+    folder.mkdir()
+    save_file({"prompts": pool.prompts.clone()}, folder / "prompts.safetensors")
+    selector = {"weight": pool.selector.clone(), "top": torch.tensor(pool.top)}
+    save_file(selector, folder / "selector.safetensors")
 
 
 def load_predictor(
@@ -493,8 +582,26 @@ def load_predictor(
     tokenizer: PreTrainedTokenizerBase,
     folder: Path | None,
 ) -> Predict:
-    """`generate` for the learner saved in a folder, or for the base model."""
+    """`generate` for the learner in a folder, whatever method saved it, or for the base model."""
+    if folder is None:
+        return partial(generate, load_model(args, tasks), tokenizer, args)
+    if (selector := folder / "selector.safetensors").exists():
+        prompts = _read_tensors(folder / "prompts.safetensors")["prompts"]
+        ranking = _read_tensors(selector)
+        pool = PromptPool(prompts, ranking["weight"], int(ranking["top"]))
+        model = load_model(args, tasks, pool.top * prompts.shape[1])
+        return partial(generate_from_pool, model, tokenizer, args, pool)
+    soft = _read_tensors(folder / "adapter_model.safetensors").get("prompt_embeddings")
+    if soft is not None:
+        paths = folder.glob("tasks/*/adapter_model.safetensors")
+        own = {path.parent.name: _read_tensors(path)["prompt_embeddings"] for path in paths}
+        model = load_model(args, tasks, len(soft))
+        return partial(generate_from_prompt, model, tokenizer, args, soft, own)
     model = load_model(args, tasks)
-    if folder is not None:
-        model = PeftModel.from_pretrained(model, str(folder))
-    return lambda examples: generate(model, tokenizer, args, examples)
+    with _loading(str(folder), "restore its files, or give the --model that it was trained on"):
+        return partial(generate, PeftModel.from_pretrained(model, str(folder)), tokenizer, args)
+
+
+def _read_tensors(path: Path) -> dict[str, Tensor]:
+    with _loading(str(path), "restore the file"):
+        return load_file(path, str(_device()))

@@ -164,7 +164,9 @@ def _13a_tokens(text: str) -> list[str]:
     return re.sub(r"([0-9])-", r"\1 - ", text).split() or [""]
 
 
-def summarize(R: Matrix, zero_shot: Sequence[float] | None = None) -> dict[str, list[float | None]]:
+def summarize(
+    R: Matrix, zero_shot: Sequence[float | None] | None = None
+) -> dict[str, list[float | None]]:
     """Acc (Eq. 5), BWT (Eq. 6) and FWT after each row. A single row's Acc spans all tasks."""
 
     def mean_change(pairs: Iterable[tuple[float | None, float | None]]) -> float | None:

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import torch
+from peft import PeftModel
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -154,3 +155,37 @@ def trainable(model):
 
 def flat(tensors):
     return torch.cat([tensor.detach().flatten() for tensor in tensors])
+
+
+def lora_model(model_folder, adapter):
+    base = AutoModelForCausalLM.from_pretrained(model_folder)
+    return PeftModel.from_pretrained(base, adapter, is_trainable=True)
+
+
+def assert_constrained_like(name, constrain, trained, flags, model_folder):
+    """Repeat a run from its second task in stock calls, with each old task whole in memory.
+
+    `constrain` takes the gradient, and each old task's gradient with its count of answer tokens.
+    """
+    run = trained(
+        name, "--memory-fraction", 1, "--memory-batch-size", 99, "--warmup", 0, "--epochs", 2
+    )
+    model, tasks = lora_model(model_folder, run / "adapters/1-copy"), tokenized_tasks(*flags)
+
+    def gradient(examples):
+        tokens = sum(len(example.answer_ids) for example in examples)
+        loss = sum(stock_loss(model, example) for example in examples) / tokens
+        return flat(torch.autograd.grad(loss, trainable(model))), tokens
+
+    for t in (1, 2):
+        optimizer = torch.optim.AdamW(trainable(model), lr=2e-3, weight_decay=0)
+        for step in range(8):
+            g, _ = gradient(data_prep.batch_at(tasks[t].train, step, 5, (0, t)))
+            g = constrain(g, [gradient(old.train) for old in tasks[:t]])
+            parts = g.split([weights.numel() for weights in trainable(model)])
+            for weights, part in zip(trainable(model), parts, strict=True):
+                weights.grad = part.view_as(weights).clone()
+            torch.nn.utils.clip_grad_norm_(trainable(model), 1.0)
+            optimizer.step()
+    torch.testing.assert_close(state(run)["theta"], flat(trainable(model)), rtol=0, atol=1e-5)
+    assert any(line.get("correction", 0) > 0.01 for line in read_lines(run / "log.jsonl"))

@@ -110,6 +110,26 @@ def test_text_equals_stock_whatever_shares_the_batch(pair, budget):
     assert len(set(texts.values())) > 2
 
 
+def test_a_soft_prompt_is_its_embeddings_put_first(pair):
+    _, ours, stock = pair
+    torch.manual_seed(0)
+    soft, batch, expected = torch.randn(4, 32, requires_grad=True), awkward_batch()[:4], 0
+    picks = [(2, 0), (2, 0), (2, 1, 3), (3,)]
+    prompted = list(map(causal_lm.with_soft_prompt, batch, picks))
+    texts = dict(causal_lm.generate(ours, make_tokenizer(), parse(), prompted, soft))
+    for i, (example, pick) in enumerate(zip(batch, picks, strict=True)):
+        words = stock.get_input_embeddings()(torch.tensor(example.ids))
+        embedded, start = torch.cat([soft[list(pick)], words])[None], len(pick + example.prompt_ids)
+        labels = torch.tensor([[-100] * start + list(example.answer_ids)])
+        expected += stock(inputs_embeds=embedded, labels=labels).loss * len(example.answer_ids)
+        tokens = stock.generate(inputs_embeds=embedded[:, :start], max_new_tokens=8)[0]
+        assert texts[i] == make_tokenizer().decode(tokens, skip_special_tokens=True).strip()
+    loss = causal_lm.answer_loss(ours, prompted, soft)
+    gradients = [torch.autograd.grad(value, soft)[0] for value in (loss, expected)]
+    torch.testing.assert_close(loss, expected, rtol=1e-5, atol=0)
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
+
+
 def test_a_fast_model_still_takes_stock_calls_with_padding(tiny_model):
     ours, stock = ours_and_stock(tiny_model)
     inputs = {

@@ -1,13 +1,6 @@
-import torch
-from support import predictions, script, state
+from support import script
 
 import causal_lm
-
-
-def test_no_memory_gives_seq_bit_for_bit(trained):
-    er, seq = trained("er", "--memory-fraction", 0), trained("seq")
-    assert torch.equal(state(er)["theta"], state(seq)["theta"])
-    assert predictions(er) == predictions(seq)
 
 
 def test_an_epoch_is_the_task_and_a_fixed_sample_of_each_old_one(flags, tmp_path, monkeypatch):

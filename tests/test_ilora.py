@@ -6,10 +6,11 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, get_peft_model
 from support import (
     file_bytes,
     flat,
+    lora_model,
     predictions,
     read_lines,
     script,
@@ -55,11 +56,6 @@ def algorithm_1(model_folder, tasks, gamma, beta, every, recall):
     return flat(trainable(fast)), flat(trainable(slow)), log
 
 
-def adapter_weights(model_folder, adapter):
-    base = AutoModelForCausalLM.from_pretrained(model_folder)
-    return flat(trainable(PeftModel.from_pretrained(base, adapter, is_trainable=True)))
-
-
 @pytest.mark.parametrize(("gamma", "beta", "every", "recall"), [(1, 0.9, 1, 1), (30, 0.25, 3, 3)])
 def test_ilora_is_algorithm_1(trained, flags, tiny_model, gamma, beta, every, recall):
     run = trained(
@@ -68,7 +64,7 @@ def test_ilora_is_algorithm_1(trained, flags, tiny_model, gamma, beta, every, re
     )
     fast, slow, log = algorithm_1(tiny_model, tokenized_tasks(*flags), gamma, beta, every, recall)
     for folder, expected in [("fast", fast), ("slow", slow), (".", slow)]:
-        saved = adapter_weights(tiny_model, run / "adapters/3-reverse" / folder)
+        saved = flat(trainable(lora_model(tiny_model, run / "adapters/3-reverse" / folder)))
         torch.testing.assert_close(saved, expected, rtol=0, atol=1e-5)
     logged = [line[term] for line in read_lines(run / "log.jsonl") for term in ("loss", "mse")]
     assert logged == pytest.approx(log, rel=1e-3, abs=1e-7)

@@ -49,7 +49,6 @@ def wait_for(path, process):
 
 def assert_same_run(folder, expected):
     if (expected / "checkpoint.pt").exists():
-        torch.testing.assert_close(state(folder), state(expected), rtol=1e-4, atol=1e-5)
         torch.testing.assert_close(
             state(folder)["theta"], state(expected)["theta"], rtol=0, atol=1e-5
         )

@@ -80,6 +80,25 @@ def test_eval_run_gives_the_last_row_again_and_writes_nothing(trained, name, cap
     assert max(results(run)["R"][-1]) > 0 and file_bytes(run) == before
 
 
+@pytest.mark.parametrize(
+    ("name", "flag"),
+    [("ewc", "--ewc-weight"), ("gpm", "--energy")]
+    + [(name, "--memory-fraction") for name in ("er", "gem", "agem", "gpm")],
+)
+def test_with_no_penalty_or_memory_a_method_is_seq_bit_for_bit(trained, name, flag):
+    assert file_bytes(trained(name, flag, 0), "adapters/**/*") == file_bytes(
+        trained("seq"), "adapters/**/*"
+    )
+    assert predictions(trained(name, flag, 0)) == predictions(trained("seq"))
+
+
+@pytest.mark.parametrize("name", [name for name in TRAINING_SCRIPTS if name != "seq"])
+def test_with_its_defaults_a_method_differs_from_seq(trained, name):
+    ours, seq = (state(trained(script_name))["theta"] for script_name in (name, "seq"))
+    assert ours.shape != seq.shape or (ours - seq).abs().max() > 1e-4
+    assert predictions(trained(name)) != predictions(trained("seq"))
+
+
 def test_eval_run_takes_other_data(trained, toy_data, tmp_path, capsys):
     run = trained("seq", *GRADED)
     shutil.copytree(toy_data / "reverse", tmp_path / "renamed")

@@ -1,0 +1,123 @@
+"""A-GEM: take no step that raises the average loss on a memory of old tasks.
+
+Each step also computes r, the gradient on a draw from the whole memory. Where the task's gradient
+g opposes it, the part of g along r is removed. The memory is never trained on.
+
+Chaudhry et al. (2019), "Efficient Lifelong Learning with A-GEM". The constraint is on the
+gradient, as published for plain SGD; AdamW's step need not obey it.
+
+    torchrun baselines/agem.py
+    torchrun --nproc-per-node 2 baselines/agem.py --data DIR --tasks A B C --out RUN
+"""
+
+import argparse
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from peft import LoraConfig, get_peft_model
+from torch import Tensor
+
+import causal_lm
+import data_prep
+import eval
+from causal_lm import answer_loss, learning_rate, micro_batches
+from data_prep import Example, answer_count, batch_at, bounded, draw, draw_fraction, token_count
+
+
+def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = data_prep.FlagParser(__doc__)
+    for shared in (data_prep, causal_lm, eval):
+        shared.add_flags(parser)
+    add = parser.add_argument_group("method").add_argument
+    add("--memory-fraction", type=bounded(float, 0, 1), default=0.1, help="share of a task kept")
+    add("--memory-batch-size", type=bounded(int, 1), help="for r (default: the batch size)")
+    paper = {"memory_fraction": 0.1}
+    return eval.parse_flags(parser, "agem", argv, paper)
+
+
+def gradient_on(
+    model: causal_lm.Model, grad: Tensor, examples: Sequence[Example], max_tokens: int
+) -> Tensor:
+    """The gradient of the loss on these examples, over all processes. `grad` is left as it was."""
+    kept = grad.clone()
+    grad.zero_()
+    for batch in micro_batches(examples, max_tokens):
+        (answer_loss(model, batch) / answer_count(examples)).backward()
+    dist.all_reduce(grad)
+    result = grad.clone()
+    grad.copy_(kept)
+    return result
+
+
+def project(g: Tensor, r: Tensor) -> Tensor:
+    """The vector nearest to g that does not oppose r."""
+    g, r = g.double(), r.double()  # a well-learned memory has a gradient whose square underflows
+    return (g - g.dot(r) / r.dot(r) * r if g.dot(r) < 0 else g).float()
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_flags(argv)
+    tasks = data_prep.read_tasks(args)
+    run = eval.open_run(args, tasks)
+    if run.results:
+        return eval.report(run)
+    tokenizer = causal_lm.load_tokenizer(args)
+    tasks = data_prep.tokenize(tasks, tokenizer, args)
+    model = causal_lm.load_model(args, tasks)
+
+    torch.manual_seed(args.seed)
+    lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **causal_lm.lora_targets(model))
+    model = get_peft_model(model, lora)
+    theta, grad = causal_lm.flatten_trainable(model.parameters())
+    state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
+    recall_size = args.memory_batch_size or args.batch_size
+
+    predict = partial(causal_lm.generate, model, tokenizer, args)
+    eval.begin(run)
+    eval.score_stage(run, 0, tasks, predict)
+
+    for t, task in list(enumerate(tasks))[run.first_task :]:
+        memory = []  # a sample of each finished task
+        for old in tasks[:t]:
+            memory += draw_fraction(old.train, args.memory_fraction, (args.seed, "keep", old.name))
+        pool = task.train
+        steps = data_prep.step_count(pool, args.batch_size, args.epochs)
+        optimizer = torch.optim.AdamW([theta], weight_decay=0)
+
+        for step in eval.steps_left(run, task.name, steps, state, optimizer):
+            grad.zero_()
+            examples = batch_at(pool, step, args.batch_size, (args.seed, t))
+            loss = theta.new_zeros(())
+            for batch in micro_batches(examples, args.micro_batch_tokens):
+                share = answer_loss(model, batch) / answer_count(examples)
+                share.backward()
+                loss += share.detach()
+            terms: eval.Terms = {"loss": loss, "tokens": token_count(examples)}
+
+            dist.all_reduce(grad)
+
+            if recalled := draw(memory, recall_size, (args.seed, "recall", t, step)):
+                reference = gradient_on(model, grad, recalled, args.micro_batch_tokens)
+                projected = project(grad, reference)
+                terms["tokens"] += token_count(recalled)
+                terms["correction"] = torch.dist(projected, grad).item()
+                grad.copy_(projected)
+
+            terms["grad_norm"] = torch.nn.utils.clip_grad_norm_(theta, 1.0).item()
+            terms["lr"] = optimizer.param_groups[0]["lr"] = learning_rate(args, step, steps)
+            optimizer.step()
+
+            eval.log_step(run, task.name, step, terms)
+            if (step + 1) % args.checkpoint_every == 0 or step + 1 == steps:
+                eval.save_checkpoint(run, t, step + 1, state, optimizer)
+
+        eval.save_learner(run, t + 1, task.name, partial(causal_lm.save_adapter, model))
+        eval.score_stage(run, t + 1, tasks, predict)
+
+    eval.finish(run, tasks, [task.name for task in tasks])
+
+
+if __name__ == "__main__":
+    eval.launch(main)

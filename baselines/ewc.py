@@ -1,0 +1,125 @@
+"""Elastic weight consolidation: hold each weight near its old value, as firmly as it mattered.
+
+After a task, the diagonal Fisher information F says how much each weight mattered to it. Later
+tasks pay (λ/2)·Σ F·(θ − θ*)² for each earlier one, where θ* is the weights at that task's end.
+
+Kirkpatrick et al. (2017), "Overcoming catastrophic forgetting in neural networks". F here is the
+empirical Fisher, from the true answers, and covers the LoRA weights alone.
+
+    torchrun baselines/ewc.py
+    torchrun --nproc-per-node 2 baselines/ewc.py --data DIR --tasks A B C --out RUN
+"""
+
+import argparse
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from peft import LoraConfig, get_peft_model
+from torch import Tensor
+
+import causal_lm
+import data_prep
+import eval
+from causal_lm import answer_loss, learning_rate, micro_batches
+from data_prep import Example, answer_count, batch_at, bounded, draw, token_count
+
+
+def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = data_prep.FlagParser(__doc__)
+    for shared in (data_prep, causal_lm, eval):
+        shared.add_flags(parser)
+    add = parser.add_argument_group("method").add_argument
+    add("--ewc-weight", type=bounded(float, 0), default=1e4, help="λ, the penalty's weight")
+    add("--fisher-examples", type=bounded(int, 1), default=64, help="per task, for estimating F")
+    return eval.parse_flags(parser, "ewc", argv)
+
+
+def fisher_diagonal(model: causal_lm.Model, grad: Tensor, examples: Sequence[Example]) -> Tensor:
+    """The mean of squared per-example gradients. Within a batch, opposite ones would cancel."""
+    total = torch.zeros_like(grad)
+    singles = micro_batches(examples, max_tokens=1)
+    for single in eval.progress("Fisher", len(singles), singles, unit="example", leave=False):
+        grad.zero_()
+        answer_loss(model, single).backward()
+        total += grad.square()
+    dist.all_reduce(total)
+    return total / len(examples)
+
+
+def consolidate(importance: Tensor, anchor: Tensor, fisher: Tensor, theta: Tensor) -> None:
+    """Fold one more task into the two vectors, in place.
+
+    Σ F_i·(θ − θ*_i)² is (Σ F_i)·(θ − anchor)² plus a constant, if the anchor is the mean of the
+    θ*_i weighted by F_i. So a step costs the same after any number of tasks.
+    """
+    importance += fisher
+    anchor.lerp_(theta, torch.where(importance > 0, fisher / importance, 0))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_flags(argv)
+    tasks = data_prep.read_tasks(args)
+    run = eval.open_run(args, tasks)
+    if run.results:
+        return eval.report(run)
+    tokenizer = causal_lm.load_tokenizer(args)
+    tasks = data_prep.tokenize(tasks, tokenizer, args)
+    model = causal_lm.load_model(args, tasks)
+
+    torch.manual_seed(args.seed)
+    lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **causal_lm.lora_targets(model))
+    model = get_peft_model(model, lora)
+    theta, grad = causal_lm.flatten_trainable(model.parameters())
+    state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
+    state["importance"] = importance = torch.zeros_like(theta)
+    state["anchor"] = anchor = torch.zeros_like(theta)
+
+    predict = partial(causal_lm.generate, model, tokenizer, args)
+    eval.begin(run)
+    eval.score_stage(run, 0, tasks, predict)
+
+    for t, task in list(enumerate(tasks))[run.first_task :]:
+        pool = task.train
+        steps = data_prep.step_count(pool, args.batch_size, args.epochs)
+        optimizer = torch.optim.AdamW([theta], weight_decay=0)
+
+        for step in eval.steps_left(run, task.name, steps, state, optimizer):
+            grad.zero_()
+            examples = batch_at(pool, step, args.batch_size, (args.seed, t))
+            loss = theta.new_zeros(())
+            for batch in micro_batches(examples, args.micro_batch_tokens):
+                share = answer_loss(model, batch) / answer_count(examples)
+                share.backward()
+                loss += share.detach()
+            terms: eval.Terms = {"loss": loss, "tokens": token_count(examples)}
+
+            dist.all_reduce(grad)
+
+            # The penalty is the same on every process, so its gradient joins after the sum.
+            offset = theta - anchor
+            pull = args.ewc_weight * importance * offset
+            grad += pull
+            terms["penalty"] = pull.dot(offset).item() / 2
+
+            terms["grad_norm"] = torch.nn.utils.clip_grad_norm_(theta, 1.0).item()
+            terms["lr"] = optimizer.param_groups[0]["lr"] = learning_rate(args, step, steps)
+            optimizer.step()
+
+            eval.log_step(run, task.name, step, terms)
+            if (step + 1) % args.checkpoint_every == 0 or step + 1 == steps:
+                eval.save_checkpoint(run, t, step + 1, state, optimizer)
+
+        eval.save_learner(run, t + 1, task.name, partial(causal_lm.save_adapter, model))
+        eval.score_stage(run, t + 1, tasks, predict)
+
+        if t + 1 < len(tasks):
+            sample = draw(task.train, args.fisher_examples, (args.seed, "fisher", t))
+            consolidate(importance, anchor, fisher_diagonal(model, grad, sample), theta)
+
+    eval.finish(run, tasks, [task.name for task in tasks])
+
+
+if __name__ == "__main__":
+    eval.launch(main)

@@ -1,0 +1,149 @@
+"""Gradient projection memory: change a layer only along inputs that the old tasks did not use.
+
+After a task, each LoRA matrix A stores a basis of the inputs that it saw. Later changes to A are
+projected off that basis, so A·x stays as it was for an old input x. No example is kept.
+
+Saha et al. (2021), "Gradient Projection Memory for Continual Learning", which the I-LoRA paper
+cites as GEM. AdamW rescales each coordinate, so its step is projected as well as the gradient.
+B has only r inputs, which one task fills: it gets no basis, and --lora-b says whether it moves.
+
+    torchrun baselines/gpm.py
+    torchrun --nproc-per-node 2 baselines/gpm.py --data DIR --tasks A B C --out RUN
+"""
+
+import argparse
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from peft import LoraConfig, get_peft_model
+from torch import Tensor, nn
+
+import causal_lm
+import data_prep
+import eval
+from causal_lm import answer_loss, learning_rate, micro_batches
+from data_prep import Example, answer_count, batch_at, bounded, draw_fraction, token_count
+
+
+def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = data_prep.FlagParser(__doc__)
+    for shared in (data_prep, causal_lm, eval):
+        shared.add_flags(parser)
+    add = parser.add_argument_group("method").add_argument
+    add("--memory-fraction", type=bounded(float, 0, 1), default=0.1, help="share read for a basis")
+    add("--energy", type=bounded(float, 0, 1), default=0.97, help="share of the inputs it spans")
+    add("--lora-b", choices=["frozen", "free"], default="frozen", help="once A has a basis")
+    paper = {"memory_fraction": 0.1}
+    return eval.parse_flags(parser, "gpm", argv, paper)
+
+
+@torch.no_grad()
+def input_moments(
+    model: causal_lm.Model, layers: Sequence[nn.Linear], examples: Sequence[Example]
+) -> list[Tensor]:
+    """Σ x·xᵀ over each layer's inputs. Its eigenvectors are the inputs' singular vectors."""
+    moments = {A: A.weight.new_zeros(A.in_features, A.in_features) for A in layers}
+
+    def record(layer: nn.Linear, inputs: tuple[Tensor]) -> None:
+        x = inputs[0].flatten(0, -2)
+        moments[layer].addmm_(x.T, x)
+
+    hooks = [layer.register_forward_pre_hook(record) for layer in layers]
+    singles = micro_batches(examples, max_tokens=1)  # alone, no token is shared and none is padding
+    for single in eval.progress("bases", len(singles), singles, unit="example", leave=False):
+        causal_lm.hidden_states(model, single)
+    for hook, moment in zip(hooks, moments.values(), strict=True):
+        hook.remove()
+        dist.all_reduce(moment)
+    return list(moments.values())
+
+
+def grown_basis(basis: Tensor, moment: Tensor, energy: float) -> Tensor:
+    """Add the fewest columns with which the basis spans `energy` of the inputs' squared norm."""
+    old, moment = basis.double(), moment.double()
+    outside = torch.eye(len(old), device=old.device) - old @ old.T
+    strengths, directions = torch.linalg.eigh(outside @ moment @ outside)  # weakest first
+    # The weakest directions stay free, up to the energy that may be left out or is mere rounding.
+    free = int((strengths.cumsum(0) <= max(1 - energy, 1e-6) * moment.trace()).sum())
+    return torch.cat([basis, directions[:, free:].float()], dim=1) if energy else basis
+
+
+def project_off(change: Tensor, basis: Tensor) -> Tensor:
+    return change - change @ basis @ basis.T
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_flags(argv)
+    tasks = data_prep.read_tasks(args)
+    run = eval.open_run(args, tasks)
+    if run.results:
+        return eval.report(run)
+    tokenizer = causal_lm.load_tokenizer(args)
+    tasks = data_prep.tokenize(tasks, tokenizer, args)
+    model = causal_lm.load_model(args, tasks)
+
+    torch.manual_seed(args.seed)
+    lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **causal_lm.lora_targets(model))
+    model = get_peft_model(model, lora)
+    theta, grad = causal_lm.flatten_trainable(model.parameters())
+    state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
+    layers = {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
+    As = {name: layer.lora_A["default"] for name, layer in layers.items()}
+    Bs = {name: layer.lora_B["default"] for name, layer in layers.items()}
+    state |= {name: theta.new_zeros(A.in_features, 0) for name, A in As.items()}  # the bases
+
+    predict = partial(causal_lm.generate, model, tokenizer, args)
+    eval.begin(run)
+    eval.score_stage(run, 0, tasks, predict)
+
+    for t, task in list(enumerate(tasks))[run.first_task :]:
+        pool = task.train
+        steps = data_prep.step_count(pool, args.batch_size, args.epochs)
+        optimizer = torch.optim.AdamW([theta], weight_decay=0)
+
+        for step in eval.steps_left(run, task.name, steps, state, optimizer):
+            grad.zero_()
+            examples = batch_at(pool, step, args.batch_size, (args.seed, t))
+            loss = theta.new_zeros(())
+            for batch in micro_batches(examples, args.micro_batch_tokens):
+                share = answer_loss(model, batch) / answer_count(examples)
+                share.backward()
+                loss += share.detach()
+            terms: eval.Terms = {"loss": loss, "tokens": token_count(examples)}
+
+            dist.all_reduce(grad)
+
+            before = {name: A.weight.data.clone() for name, A in As.items() if state[name].numel()}
+            for name in before:
+                As[name].weight.grad.copy_(project_off(As[name].weight.grad, state[name]))
+                if args.lora_b == "frozen":
+                    Bs[name].weight.grad.zero_()
+
+            terms["grad_norm"] = torch.nn.utils.clip_grad_norm_(theta, 1.0).item()
+            terms["lr"] = optimizer.param_groups[0]["lr"] = learning_rate(args, step, steps)
+            optimizer.step()
+
+            for name, start in before.items():  # AdamW turns the step back towards the basis
+                weight = As[name].weight.data
+                weight.copy_(start + project_off(weight - start, state[name]))
+
+            eval.log_step(run, task.name, step, terms)
+            if (step + 1) % args.checkpoint_every == 0 or step + 1 == steps:
+                eval.save_checkpoint(run, t, step + 1, state, optimizer)
+
+        eval.save_learner(run, t + 1, task.name, partial(causal_lm.save_adapter, model))
+        eval.score_stage(run, t + 1, tasks, predict)
+
+        sample = draw_fraction(task.train, args.memory_fraction, (args.seed, "keep", task.name))
+        if sample and t + 1 < len(tasks):
+            moments = input_moments(model, list(As.values()), sample)
+            for name in As:
+                state[name] = grown_basis(state[name], moments.pop(0), args.energy)
+
+    eval.finish(run, tasks, [task.name for task in tasks])
+
+
+if __name__ == "__main__":
+    eval.launch(main)

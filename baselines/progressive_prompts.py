@@ -1,0 +1,98 @@
+"""Progressive prompts: a frozen model, and a new soft prompt for each task.
+
+The new prompt goes before the frozen earlier ones, so it can build on them and cannot change them.
+Every task is scored with all prompts so far, as the I-LoRA paper's table implies. With --task-known
+a task is scored with the prompts that it was trained with, as published, and nothing is forgotten.
+
+Razdaibiedina et al. (2023), "Progressive Prompts: Continual Learning for Language Models". The
+prompts here are trained directly, without their residual network.
+
+    torchrun baselines/progressive_prompts.py
+    torchrun --nproc-per-node 2 baselines/progressive_prompts.py --data DIR --tasks A B C --out RUN
+"""
+
+import argparse
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import causal_lm
+import data_prep
+import eval
+from causal_lm import answer_loss, learning_rate, micro_batches, with_soft_prompt
+from data_prep import answer_count, batch_at, bounded, token_count
+
+
+def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = data_prep.FlagParser(__doc__)
+    for shared in (data_prep, causal_lm, eval):
+        shared.add_flags(parser)
+    add = parser.add_argument_group("method").add_argument
+    add("--prompt-length", type=bounded(int, 1), default=20, help="new tokens for each task")
+    add("--task-known", action="store_true", help="score each task with its own prompts")
+    parser.set_defaults(lr=0.03)
+    return eval.parse_flags(parser, "progressive_prompts", argv)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_flags(argv)
+    tasks = data_prep.read_tasks(args)
+    run = eval.open_run(args, tasks)
+    if run.results:
+        return eval.report(run)
+    tokenizer = causal_lm.load_tokenizer(args)
+    tasks = data_prep.tokenize(tasks, tokenizer, args)
+    model = causal_lm.load_model(args, tasks, soft_tokens=len(tasks) * args.prompt_length)
+
+    torch.manual_seed(args.seed)
+    starts = [causal_lm.random_embeddings(model, args.prompt_length) for _ in tasks]
+    prompt = nn.Parameter(starts[0])
+    theta, grad = causal_lm.flatten_trainable([prompt])
+    state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
+    state["earlier"] = theta.new_zeros(0, prompt.shape[1])  # the frozen prompts, newest first
+
+    predict = partial(causal_lm.generate, model, tokenizer, args)
+    eval.begin(run)
+    eval.score_stage(run, 0, tasks, predict)
+
+    for t, task in list(enumerate(tasks))[run.first_task :]:
+        prompt.data.copy_(starts[t])
+        pool = [with_soft_prompt(e, range((t + 1) * args.prompt_length)) for e in task.train]
+        steps = data_prep.step_count(pool, args.batch_size, args.epochs)
+        optimizer = torch.optim.AdamW([theta], weight_decay=0)
+
+        for step in eval.steps_left(run, task.name, steps, state, optimizer):
+            grad.zero_()
+            examples = batch_at(pool, step, args.batch_size, (args.seed, t))
+            loss = theta.new_zeros(())
+            for batch in micro_batches(examples, args.micro_batch_tokens):
+                soft = torch.cat([prompt, state["earlier"]])
+                share = answer_loss(model, batch, soft) / answer_count(examples)
+                share.backward()
+                loss += share.detach()
+            terms: eval.Terms = {"loss": loss, "tokens": token_count(examples)}
+
+            dist.all_reduce(grad)
+            terms["grad_norm"] = torch.nn.utils.clip_grad_norm_(theta, 1.0).item()
+            terms["lr"] = optimizer.param_groups[0]["lr"] = learning_rate(args, step, steps)
+            optimizer.step()
+
+            eval.log_step(run, task.name, step, terms)
+            if (step + 1) % args.checkpoint_every == 0 or step + 1 == steps:
+                eval.save_checkpoint(run, t, step + 1, state, optimizer)
+
+        state["earlier"] = soft = torch.cat([prompt.detach(), state["earlier"]])
+        known = tasks[: t + 1] if args.task_known else []
+        own = {old.name: soft[(t - j) * args.prompt_length :] for j, old in enumerate(known)}
+        predict = partial(causal_lm.generate_from_prompt, model, tokenizer, args, soft, own)
+        eval.save_learner(run, t + 1, task.name, partial(causal_lm.save_prompt, model, soft, own))
+        eval.score_stage(run, t + 1, tasks, predict)
+
+    eval.finish(run, tasks, [task.name for task in tasks])
+
+
+if __name__ == "__main__":
+    eval.launch(main)

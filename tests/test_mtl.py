@@ -1,0 +1,20 @@
+from collections import Counter
+
+from support import results, script, tokenized_tasks
+
+import causal_lm
+
+
+def test_every_example_comes_once_an_epoch_with_the_tasks_mixed(flags, tmp_path, monkeypatch):
+    seen = []
+
+    def spy(model, batch):
+        seen.extend(batch)
+        return causal_lm.answer_loss(model, batch)
+
+    monkeypatch.setattr(script("mtl"), "answer_loss", spy)
+    script("mtl").main([*flags, "--epochs", "2", "--out", str(tmp_path)])
+    everything = Counter(example for task in tokenized_tasks(*flags) for example in task.train)
+    assert Counter(seen[:48]) == Counter(seen[48:]) == everything
+    assert len({example.task for example in seen[:15]}) == 3
+    assert len(results(tmp_path)["R"]) == 1
