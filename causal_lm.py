@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -30,11 +30,12 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 from transformers.pytorch_utils import Conv1D
 
-from data_prep import Example, InputError, Task, bounded, say
+from data_prep import Example, HasIds, InputError, Task, bounded, say
 
 Model = Any  # a Transformers causal model, bare or wrapped by PEFT
 Predict = Callable[[Sequence[Example]], Iterable[tuple[int, str]]]  # `generate`, for one task
 _Ids = Sequence[int]
+_Example = TypeVar("_Example", bound=HasIds)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -69,7 +70,7 @@ _MODEL_FIX = "give a model's folder or Hugging Face name (a gated one needs `hf 
 
 def load_tokenizer(args: argparse.Namespace) -> PreTrainedTokenizerBase:
     transformers.logging.set_verbosity_error()
-    with _loading(f"--model {args.model}"):
+    with loading(f"--model {args.model}"):
         config = AutoConfig.from_pretrained(args.model, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(args.model, trust_remote_code=False)
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -86,7 +87,7 @@ def load_model(args: argparse.Namespace, tasks: Sequence[Task], soft_tokens: int
 
     `soft_tokens` is the room that the method needs before each prompt.
     """
-    with _loading(f"--model {args.model}"):
+    with loading(f"--model {args.model}"):
         config = AutoConfig.from_pretrained(args.model, trust_remote_code=False)
     longest = max((len(e.prompt_ids) for task in tasks for e in task.train + task.test), default=0)
     needed = soft_tokens + longest + args.max_answer_tokens + 1
@@ -96,8 +97,8 @@ def load_model(args: argparse.Namespace, tasks: Sequence[Task], soft_tokens: int
             f"{needed}; lower --max-prompt-tokens or --max-answer-tokens"
         )
     transformers.logging.disable_progress_bar()
-    say(f"Loading {args.model} in {args.dtype} on {_device()} (the first use downloads it)")
-    with _loading(f"--model {args.model}"):
+    say(f"Loading {args.model} in {args.dtype} on {device()} (the first use downloads it)")
+    with loading(f"--model {args.model}"):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             args.model,
             dtype=getattr(torch, args.dtype),
@@ -107,14 +108,15 @@ def load_model(args: argparse.Namespace, tasks: Sequence[Task], soft_tokens: int
         model, report = loaded
         if report["missing_keys"]:  # Transformers would fill them with noise
             raise ValueError(f"its files lack the weight {min(report['missing_keys'])}")
-    model = model.to(_device()).eval().requires_grad_(False)
+    model = model.to(device()).eval().requires_grad_(False)
     if reason := use_fast_path(model):
         say(f"Taking the padded path, which is slower: {reason}")
     return model
 
 
 @contextmanager
-def _loading(what: str, fix: str = _MODEL_FIX) -> Iterator[None]:
+def loading(what: str, fix: str = _MODEL_FIX) -> Iterator[None]:
+    """Turn whatever goes wrong while loading into one message."""
     try:
         yield
     except Exception as error:  # the hub, safetensors and tokenizers share no base class
@@ -122,7 +124,8 @@ def _loading(what: str, fix: str = _MODEL_FIX) -> Iterator[None]:
         raise InputError(f"cannot load {what}: {cause}; {fix}") from None
 
 
-def _device() -> torch.device:
+def device() -> torch.device:
+    """This process's GPU where there is one."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every shape
@@ -137,7 +140,8 @@ def lora_targets(model: Model) -> dict[str, Any]:
     """LoraConfig's arguments for the query and value weights, or the layers that hold them."""
     linear = {n: m for n, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D)}
     leaves = {name.split(".")[-1] for name in linear}
-    known = (["q_proj", "v_proj"], ["c_attn"], ["query_key_value"], ["qkv_proj"], ["Wqkv"])
+    apart = [["q_proj", "v_proj"], ["query", "value"], ["q_lin", "v_lin"]]
+    known = [*apart, ["c_attn"], ["query_key_value"], ["qkv_proj"], ["Wqkv"]]
     targets = next((names for names in known if leaves.issuperset(names)), None)
     if targets is None:
         targets = [n for n in linear if "attn" in n.lower() or "attention" in n.lower()]
@@ -182,7 +186,7 @@ def weights_swapped(theta: Tensor, other: Tensor) -> Iterator[None]:
 # Micro-batches
 
 
-def micro_batches(examples: Sequence[Example], max_tokens: int) -> list[list[Example]]:
+def micro_batches(examples: Sequence[_Example], max_tokens: int) -> list[list[_Example]]:
     """This process's share of the examples, which may be empty, in groups that fit the budget."""
     rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     share = sorted(examples, key=lambda example: -len(example.ids))[rank::world]
@@ -598,10 +602,10 @@ def load_predictor(
         model = load_model(args, tasks, len(soft))
         return partial(generate_from_prompt, model, tokenizer, args, soft, own)
     model = load_model(args, tasks)
-    with _loading(str(folder), "restore its files, or give the --model that it was trained on"):
+    with loading(str(folder), "restore its files, or give the --model that it was trained on"):
         return partial(generate, PeftModel.from_pretrained(model, str(folder)), tokenizer, args)
 
 
 def _read_tensors(path: Path) -> dict[str, Tensor]:
-    with _loading(str(path), "restore the file"):
-        return load_file(path, str(_device()))
+    with loading(str(path), "restore the file"):
+        return load_file(path, str(device()))

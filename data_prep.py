@@ -20,11 +20,11 @@ import os
 import random
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -45,6 +45,11 @@ KNOWN_METRICS = {
     "MedMCQA": "choice",
     "JEC-QA": "choice",
 }
+
+
+class HasIds(Protocol):
+    @property
+    def ids(self) -> Sequence[int]: ...
 
 
 @dataclass(frozen=True)
@@ -146,7 +151,7 @@ def draw_fraction(items: Sequence[_Item], fraction: float, seed: Seed) -> list[_
     return draw(items, max(round(fraction * len(items)), fraction > 0), seed)
 
 
-def step_count(examples: Sequence[Example], batch_size: int, epochs: int) -> int:
+def step_count(examples: Sized, batch_size: int, epochs: int) -> int:
     return epochs * math.ceil(len(examples) / batch_size)
 
 
@@ -162,7 +167,7 @@ def _shuffled_range(length: int, seed: Seed) -> list[int]:
     return draw(range(length), length, seed)
 
 
-def token_count(examples: Sequence[Example]) -> int:
+def token_count(examples: Sequence[HasIds]) -> int:
     return sum(len(example.ids) for example in examples)
 
 
@@ -202,7 +207,10 @@ def read_rows(
     """Each row of a JSON, JSON Lines, CSV or TSV file: its place, and the named fields as text."""
     text = read_text(path)
     is_table = path.suffix.lower() in (".csv", ".tsv")
-    for place, row in _table_rows(path, text, required) if is_table else _json_rows(path, text):
+    # Numbers keep their spelling, and a row as a tuple of pairs keeps a repeated key in sight.
+    literal: dict[str, Any] = {"parse_int": str, "parse_float": str, "object_pairs_hook": tuple}
+    rows = _table_rows(path, text, required) if is_table else json_rows(path, text, **literal)
+    for place, row in rows:
         if not isinstance(row, tuple):
             raise InputError(f"{place}: write each row as an object with {' and '.join(required)}")
         fields = {}
@@ -228,18 +236,17 @@ def _as_text(value: object, place: str) -> str:
     return value
 
 
-def _json_rows(path: Path, text: str) -> Iterator[tuple[str, Any]]:
-    """Read one array or a row a line, whatever the extension. A row is a tuple of pairs."""
-    # Numbers keep their spelling, and pairs keep a repeated key in sight.
-    decoder = json.JSONDecoder(parse_int=str, parse_float=str, object_pairs_hook=tuple)
-    visible, line, counted, end = re.compile(r"\S"), 1, 0, 0
+def json_rows(path: Path, text: str, line: int = 1, **options: Any) -> Iterator[tuple[str, Any]]:
+    """Each row and its place, from one array or a row a line, whatever the extension."""
+    decoder, visible, counted, end = json.JSONDecoder(**options), re.compile(r"\S"), 0, 0
+    lines_before = line - 1
     while start := visible.search(text, end):
         line += text.count("\n", counted, start.start())
         counted = start.start()
         try:
             value, end = decoder.raw_decode(text, counted)
         except json.JSONDecodeError as error:
-            place = f"{path}, line {error.lineno}, column {error.colno}"
+            place = f"{path}, line {lines_before + error.lineno}, column {error.colno}"
             raise InputError(f"{place}: broken JSON ({error.msg}); mend it there") from None
         except RecursionError:
             raise InputError(f"{path}, line {line}: nested too deeply; write flat rows") from None

@@ -24,7 +24,7 @@ import threading
 import time
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from datetime import timedelta
 from decimal import Decimal
@@ -60,7 +60,8 @@ PAPER = {
     "max_answer_tokens": 512,
 }  # fmt: skip
 # Free to change on a resume. The data and the model are held to their digests, not their paths.
-_FREE_FLAGS = {"out", "data", "model", "preset", "micro_batch_tokens", "checkpoint_every"}
+_PATH_FLAGS = {"data", "model", "captions", "general", "glue", "superglue", "memory_colors"}
+_FREE_FLAGS = _PATH_FLAGS | {"out", "preset", "micro_batch_tokens", "checkpoint_every"}
 
 Terms = dict[str, float | Tensor]
 Matrix = Sequence[Sequence[float | None]]
@@ -239,6 +240,8 @@ def start_processes() -> None:
 
 def _broadcast(payload: bytes, sender: int = 0) -> bytes:
     """The sender's bytes, on every process. torch's object collectives would unpickle them."""
+    if dist.get_world_size() == 1:
+        return payload
     size = torch.tensor(len(payload))
     dist.broadcast(size, sender)
     buffer = bytearray(payload if dist.get_rank() == sender else int(size))
@@ -261,7 +264,7 @@ def _read_shared(path: Path) -> bytes:
     return _broadcast(path.read_bytes() if dist.get_rank() == 0 and path.is_file() else b"")
 
 
-def _read_json(path: Path, *keys: str) -> dict[str, Any]:
+def read_json(path: Path, *keys: str) -> dict[str, Any]:
     """The object in a file, which must have these keys: empty if the file is absent."""
     if not (raw := _read_shared(path)):
         return {}
@@ -285,9 +288,24 @@ def write_whole(path: Path, write: Callable[[Path], object]) -> None:
     partial.replace(path)
 
 
+def write_once(path: Path, write: Callable[[Path], object]) -> None:
+    """`write_whole`, unless it was done before a resume."""
+    if not path.exists():
+        write_whole(path, write)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_whole(path, lambda partial: partial.write_bytes(text.encode()))
+
+
 def write_json(path: Path, value: Any) -> None:
-    text = json.dumps(value, indent=2, ensure_ascii=False) + "\n"
-    write_whole(path, lambda partial: partial.write_text(text, encoding="utf-8"))
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def show(*lines: str) -> None:
+    """Print a result once, however many processes there are."""
+    if os.environ.get("RANK", "0") == "0":
+        print(*lines, sep="\n", flush=True)
 
 
 _locks: dict[Path, int] = {}
@@ -325,11 +343,17 @@ def _remove_unused_folders() -> None:
 # Settings
 
 
+def add_folder_flags(parser: argparse.ArgumentParser, checkpoint_every: int) -> None:
+    add = parser.add_argument_group("run folder").add_argument
+    add("--out", metavar="DIR", help="the same command resumes it (default: one under runs/)")
+    add("--checkpoint-every", type=bounded(int, 1), default=checkpoint_every, help="steps")
+
+
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("run").add_argument
-    add("--out", metavar="DIR", help="the run folder (default: under runs/, named for the flags)")
-    add("--preset", choices=["paper"], help="the I-LoRA paper's setting; any flag given wins")
-    add("--checkpoint-every", type=bounded(int, 1), default=50, metavar="N", help="steps")
+    add_folder_flags(parser, checkpoint_every=50)
+    parser.add_argument(
+        "--preset", choices=["paper"], help="the paper's setting; a flag given wins"
+    )
 
 
 def parse_flags(
@@ -338,36 +362,51 @@ def parse_flags(
     argv: Sequence[str] | None,
     paper: dict[str, Any] | None = None,
 ) -> argparse.Namespace:
-    """Each flag as given, else from the preset, else as the run folder has it, else its default.
+    """The flags of a continual-learning script. `paper` is its own part of `--preset paper`."""
+    args = resolve_flags(parser, method, argv, PAPER | (paper or {}))
+    args.max_answer_tokens = args.max_answer_tokens or (128 if args.data else 8)
+    return args
 
-    `paper` is the method's own part of `--preset paper`.
-    """
+
+def resolve_flags(
+    parser: argparse.ArgumentParser,
+    method: str,
+    argv: Sequence[str] | None,
+    preset: dict[str, Any] | None = None,
+) -> argparse.Namespace:
+    """Each flag as given, else from the preset, else as the run folder has it, else its default."""
     flags = vars(parser.parse_args(argv))
     unset = argparse.Namespace(**dict.fromkeys(flags))
     given = {k: v for k, v in vars(parser.parse_args(argv, unset)).items() if v is not None}
     if given.get("preset"):
-        given = PAPER | (paper or {}) | given
+        given = (preset or {}) | given
     if "out" not in given:
-        defining = {k: v for k, v in given.items() if k not in _FREE_FLAGS - {"model"}}
+        defining = {
+            k: v for k, v in given.items() if k not in _FREE_FLAGS - _PATH_FLAGS and k != "data"
+        }
         label = hashlib.sha256(json.dumps(defining, sort_keys=True).encode()).hexdigest()[:6]
-        data = Path(given["data"]).resolve().name if "data" in given else "demo"
-        given["out"] = f"runs/{method}-{data}" + f"-{label}" * bool(defining)
+        data = [Path(given["data"]).resolve().name] if "data" in given else []
+        given["out"] = "runs/" + "-".join([method, *data, *[label] * bool(defining)])
     start_processes()
     stored = _read_config(Path(given["out"]))
     if stored.get("method") == method:
         flags |= {name: stored[name] for name in flags if name in stored}
-    args = argparse.Namespace(**flags | given, method=method)
-    if args.max_answer_tokens is None:
-        args.max_answer_tokens = 128 if args.data else 8
-    return args
+    return argparse.Namespace(**flags | given, method=method)
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
-    config = _read_json(folder / "config.json", "format", "method", "digests")
+    config = read_json(folder / "config.json", "format", "method", "digests")
     if config and config["format"] != FORMAT:
         found = f"{folder} has format {config['format']}, and this version reads format {FORMAT}"
         raise InputError(f"{found}; upgrade, or use another folder")
     return config
+
+
+def _absolute(path: Any) -> Any:
+    """A path, or a list of them, as it can be found from anywhere. A hub name stays as it is."""
+    if isinstance(path, list):
+        return [_absolute(item) for item in path]
+    return str(Path(path).resolve()) if path and Path(path).exists() else path
 
 
 def _model_digest(model: str) -> str:
@@ -375,8 +414,9 @@ def _model_digest(model: str) -> str:
     if not Path(model).is_dir():
         return model
     digest = hashlib.sha256()
+    folder = Path(model, "model") if Path(model, "model").is_dir() else Path(model)  # in a run
     for pattern in ("config.json", "tokenizer.json", "*.safetensors", "pytorch_model*.bin"):
-        for path in sorted(Path(model).glob(pattern)):
+        for path in sorted([*folder.glob(pattern), *folder.glob(f"base/{pattern}")]):
             with path.open("rb") as file:
                 for start in range(0, size := path.stat().st_size, max(size // 64, 65536)):
                     file.seek(start)
@@ -384,10 +424,10 @@ def _model_digest(model: str) -> str:
     return digest.hexdigest()
 
 
-def _differences(stored: dict[str, Any], config: dict[str, Any]) -> list[str]:
+def _differences(stored: dict[str, Any], config: dict[str, Any], free: Set[str]) -> list[str]:
     if stored["method"] != config["method"]:
         return [f"its script is {stored['method']}, not {config['method']}"]
-    flags = (stored.keys() & config.keys()) - _FREE_FLAGS - {"versions", "digests"}
+    flags = (stored.keys() & config.keys()) - _FREE_FLAGS - free - {"versions", "digests"}
     changed = [name for name in sorted(flags) if stored[name] != config[name]]
     differences = [
         f"--{n.replace('_', '-')} is {stored[n]} there, not {config[n]}" for n in changed
@@ -398,7 +438,7 @@ def _differences(stored: dict[str, Any], config: dict[str, Any]) -> list[str]:
         if name == "model":
             differences.append(f"--model {config['model']} is not the {stored['model']} it used")
         elif not {"tasks", "split"} & set(changed):
-            differences.append(f"the content of {name} in --data differs")
+            differences.append(f"the content of {name} differs")
     return differences
 
 
@@ -417,19 +457,29 @@ class Run:
 
 
 def open_run(args: argparse.Namespace, tasks: Sequence[Task]) -> Run:
-    """Claim the folder for this run, new or resumed. One that holds anything else is refused."""
+    """`open_folder` for a continual-learning script."""
+    specs = {"tasks": [f"{task.name}:{task.metric}" for task in tasks]}
+    digests = {name: digest for task in tasks for name, digest in task.digests.items()}
+    return open_folder(argparse.Namespace(**vars(args) | specs), digests)
+
+
+def open_folder(
+    args: argparse.Namespace, digests: dict[str, str], free: Set[str] = frozenset()
+) -> Run:
+    """Claim the folder for this run, new or resumed. One that holds anything else is refused.
+
+    `digests` stand for the data, and `free` names further flags that may change on a resume.
+    """
     folder = Path(args.out)
+    paths = _PATH_FLAGS & vars(args).keys()
     config = {
         "format": FORMAT,
         **vars(args),
-        "model": str(Path(args.model).resolve()) if Path(args.model).is_dir() else args.model,
-        "data": args.data and str(Path(args.data).resolve()),
-        "tasks": [f"{task.name}:{task.metric}" for task in tasks],
+        **{name: _absolute(getattr(args, name)) for name in paths},
         "versions": {name: version(name) for name in ("torch", "transformers", "peft")},
-        "digests": {"model": _model_digest(args.model)}
-        | {name: digest for task in tasks for name, digest in task.digests.items()},
+        "digests": {"model": _model_digest(args.model)} | digests,
     }
-    if differences := _differences(gather(config)[0], config):
+    if differences := _differences(gather(config)[0], config, free):
         raise InputError(f"the first machine has another run: {'; '.join(differences)}")
     if dist.get_rank() == 0:
         try:
@@ -438,16 +488,29 @@ def open_run(args: argparse.Namespace, tasks: Sequence[Task]) -> Run:
             raise InputError(f"--out {folder}: {error.strerror}; choose another folder") from None
         _lock(folder)
     stored = _read_config(folder)
-    if stored and (differences := _differences(stored, config)):
+    if stored and (differences := _differences(stored, config, free)):
         fix = "choose another --out, or repeat that run's command"
         raise InputError(f"{folder} holds another run: {'; '.join(differences)}; {fix}")
-    if not stored and gather(any(folder.glob("[!.]*")))[0]:
+    if not stored and gather(any(path.is_file() for path in folder.rglob("[!.]*")))[0]:
         raise InputError(f"--out {folder} holds files but no run; choose a new or empty folder")
-    results = _read_json(folder / "results.json", "tasks", "stages", "zero_shot", "R", "acc", "bwt")
+    results = read_json(folder / "results.json", "format", "method")
     checkpoint = {} if results else _read_checkpoint(folder / "checkpoint.pt")
     if stored and not results:
         say(f"Resuming {folder}")
     return Run(args, folder, config, results, checkpoint, checkpoint.get("task", 0))
+
+
+def release(run: Run) -> None:
+    """Let other runs into the folder. The end of the process does so too."""
+    _unlock(run.folder)
+
+
+def finish_with(run: Run, results: dict[str, Any]) -> None:
+    """Finish a run of the BERT study. Its checkpoint goes, being three times the model's size."""
+    run.results = {"format": FORMAT, "method": run.args.method} | results
+    write_json(run.folder / "results.json", run.results)
+    if dist.get_rank() == 0:
+        (run.folder / "checkpoint.pt").unlink(missing_ok=True)
 
 
 def _read_checkpoint(path: Path) -> dict[str, Any]:
@@ -528,9 +591,8 @@ def begin(run: Run) -> None:
 
 
 def save_learner(run: Run, stage: int, name: str, write: Callable[[Path], object]) -> None:
-    """Have `write` fill adapters/<stage>-<name>, unless it was written before a resume."""
-    if not (folder := run.folder / "adapters" / f"{stage}-{name}").exists():
-        write_whole(folder, write)
+    """Have `write` fill adapters/<stage>-<name>."""
+    write_once(run.folder / "adapters" / f"{stage}-{name}", write)
 
 
 def predict_task(task: Task, predict: _Predict, label: str) -> list[dict[str, Any]]:
@@ -563,8 +625,7 @@ def score_stage(run: Run, stage: int, tasks: Sequence[Task], predict: _Predict) 
         if _stored_score(run, stage, task) is None:
             rows = predict_task(task, predict, f"score {task.name}")
             text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-            path = run.folder / "predictions" / f"{stage}-{task.name}.jsonl"
-            write_whole(path, lambda partial: partial.write_bytes(text.encode()))  # noqa: B023
+            write_text(run.folder / "predictions" / f"{stage}-{task.name}.jsonl", text)
         scores.append(f"{task.name} {_stored_score(run, stage, task):.1f}")
     say(f"{f'stage {stage}' if stage else 'zero-shot'}: {', '.join(scores)}")
 
@@ -607,19 +668,15 @@ def _headline(results: dict[str, Any]) -> tuple[str, str]:
 
 def report(run: Run) -> None:
     """Print a finished run's score matrix, Acc and BWT, and where its files are."""
-    _unlock(run.folder)
-    if dist.get_rank() > 0:
-        return
+    release(run)
     table = [["", *run.results["tasks"]], ["", *run.results["metrics"]]]
     for label, scores in _labelled_rows(run.results):
         table.append([label, *("-" if s is None else f"{s:.1f}" for s in scores)])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     title, summary = _headline(run.results)
-    print(f"\n{title}\n")
-    for label, *cells in table:
-        print(label.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")
+    lines = ["  ".join([a.ljust(widths[0]), *map(str.rjust, b, widths[1:])]) for a, *b in table]
     names = sorted(path.name + "/" * path.is_dir() for path in run.folder.glob("[!.]*"))
-    print(f"\n{summary}\nFiles in {run.folder}: {', '.join(names)}")
+    show("", title, "", *lines, "", summary, f"Files in {run.folder}: {', '.join(names)}")
 
 
 def _draw_heatmap(results: dict[str, Any], path: Path) -> None:
@@ -688,7 +745,7 @@ def _score_run(folder: Path, given: dict[str, Any]) -> dict[str, Any]:
         args.tasks = [specs.get(name, name) for name in args.tasks]
     saved = {int(p.name.split("-")[0]): p for p in folder.glob("adapters/[0-9]*-*")}
     learner = saved[max(saved)] if saved else None
-    if learner is None and _read_json(folder / "results.json").get("stages") != []:
+    if learner is None and read_json(folder / "results.json").get("stages") != []:
         raise InputError(f"{folder} has no saved learner; resume the run until a task ends")
     tasks = data_prep.read_tasks(args)
     tokenizer = causal_lm.load_tokenizer(args)
@@ -730,8 +787,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         output = _score_predictions(args.path, args.metric)
     else:
         output = _score_run(args.path, {k: v for k, v in vars(args).items() if v is not None})
-    if os.environ.get("RANK", "0") == "0":
-        print(json.dumps(output, indent=2, ensure_ascii=False))
+    show(json.dumps(output, indent=2, ensure_ascii=False))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
-from support import make_model, script, toy_rows, write_rows
+from support import make_encoder, make_model, script, toy_rows, write_rows
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the equalities under test are those of float32 on a CPU
 
@@ -38,18 +38,41 @@ def flags(tiny_model, toy_data):
 
 
 @pytest.fixture(scope="session")
-def trained(flags, tmp_path_factory):
+def trained(flags, mlm_flags, tmp_path_factory):
     """trained("ilora", "--gamma", "0") gives that run's folder, training it on first use."""
     folders = {}
 
     def run(name, *extra):
         if (name, extra) not in folders:
             folder = tmp_path_factory.mktemp(name)
-            script(name).main([*flags, *map(str, extra), "--out", str(folder)])
+            common = mlm_flags if name.startswith("mlm") else flags
+            script(name).main([*common, *map(str, extra), "--out", str(folder)])
             folders[name, extra] = folder
         return folders[name, extra]
 
     return run
+
+
+@pytest.fixture(scope="session")
+def tiny_bert(tmp_path_factory):
+    """Without dropout, so that runs can be compared across processes and with a plain loop."""
+    return make_encoder("bert", tmp_path_factory.mktemp("bert"), dropout=0)
+
+
+@pytest.fixture(scope="session")
+def mlm_flags(tiny_bert):
+    return [
+        "--model",
+        str(tiny_bert),
+        "--max-captions",
+        "22",
+        "--held-out",
+        "9",
+        "--batch-size",
+        "7",
+        "--lr",
+        "0.002",
+    ]
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,8 @@
 import importlib
 import json
 import random
+import re
+import string
 import subprocess
 import sys
 from pathlib import Path
@@ -10,14 +12,23 @@ from pathlib import Path
 import torch
 from peft import PeftModel
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoModelForPreTraining,
+    BertTokenizer,
+    PreTrainedTokenizerFast,
+)
 
 import causal_lm
 import data_prep
+from bert_forgetting import demo, memory_colors
 
 ROOT = Path(__file__).parents[1]
 SCRIPTS = ["ilora", *sorted(path.stem for path in ROOT.glob("baselines/*.py"))]
 TRAINING_SCRIPTS = [name for name in SCRIPTS if name != "zero_shot"]
+MLM_SCRIPTS = sorted(path.stem for path in ROOT.glob("bert_forgetting/mlm*.py"))
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -61,6 +72,49 @@ def make_model(family, folder, speaks=None):
     return folder
 
 
+def make_wordpiece():
+    """The generated text's words and the colours whole, and any other word letter by letter."""
+    text = " ".join([*demo.captions(), *demo.general_text(), *memory_colors.COLORS]).lower()
+    letters = string.ascii_lowercase + string.digits
+    pieces = {
+        *re.findall(r"\w+", text),
+        *letters,
+        *string.punctuation,
+        *(f"##{c}" for c in letters),
+    }
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(pieces)]
+    return BertTokenizer(vocab={piece: i for i, piece in enumerate(vocabulary)})
+
+
+def make_encoder(family, folder, dropout=0.1):
+    tokenizer = make_wordpiece()
+    config = AutoConfig.for_model(
+        family,
+        **_SIZES,
+        intermediate_size=48,
+        hidden_dim=48,
+        vocab_size=len(tokenizer),
+        pad_token_id=0,
+        max_position_embeddings=520,
+        initializer_range=0.2,
+        hidden_dropout_prob=dropout,
+        attention_probs_dropout_prob=dropout,
+    )
+    torch.manual_seed(0)
+    auto_class = AutoModelForPreTraining if family == "bert" else AutoModelForMaskedLM  # a pooler
+    auto_class.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def stock_masked_loss(model, tokens):
+    """One text's summed loss, by Transformers' own labels."""
+    labels = torch.full((1, len(tokens.ids)), -100)
+    labels[0, tokens.positions] = torch.tensor(tokens.targets, dtype=torch.long)
+    output = model(input_ids=torch.tensor([tokens.ids]), labels=labels)
+    return output.loss * len(tokens.targets) if tokens.targets else 0 * output.logits.sum()
+
+
 def toy_rows(task, count):
     rng, rows = random.Random(task), []
     for n in range(count):
@@ -84,12 +138,20 @@ def results(folder):
     return json.loads((folder / "results.json").read_text())
 
 
-def script(name):
-    return importlib.import_module(name if name == "ilora" else f"baselines.{name}")
-
-
 def script_path(name):
-    return str(ROOT / ("ilora.py" if name == "ilora" else f"baselines/{name}.py"))
+    return str(
+        next(
+            path
+            for folder in (".", "baselines", "bert_forgetting")
+            if (path := ROOT / folder / f"{name}.py").exists()
+        )
+    )
+
+
+def script(name):
+    return importlib.import_module(
+        ".".join(Path(script_path(name)).relative_to(ROOT).with_suffix("").parts)
+    )
 
 
 def parse(*argv):

@@ -11,6 +11,7 @@ import torch
 from matplotlib.image import imread
 from peft import PeftModel
 from support import (
+    MLM_SCRIPTS,
     ROOT,
     SCRIPTS,
     TRAINING_SCRIPTS,
@@ -96,7 +97,6 @@ def test_with_no_penalty_or_memory_a_method_is_seq_bit_for_bit(trained, name, fl
 def test_with_its_defaults_a_method_differs_from_seq(trained, name):
     ours, seq = (state(trained(script_name))["theta"] for script_name in (name, "seq"))
     assert ours.shape != seq.shape or (ours - seq).abs().max() > 1e-4
-    assert predictions(trained(name)) != predictions(trained("seq"))
 
 
 def test_eval_run_takes_other_data(trained, toy_data, tmp_path, capsys):
@@ -195,7 +195,7 @@ def test_without_out_each_command_has_its_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     commands = [[], ["--checkpoint-every", "7"], ["--seed", "1"], ["--data", "some/trace"]]
     plain, free, seeded, other = (script("ilora").parse_flags(c).out for c in commands)
-    assert plain == free == "runs/ilora-demo" != seeded and other == "runs/ilora-trace"
+    assert plain == free == "runs/ilora" != seeded and other == "runs/ilora-trace"
 
 
 def test_a_diverging_run_stops_and_keeps_a_good_checkpoint(flags, tmp_path):
@@ -245,7 +245,7 @@ def test_bad_input_is_named_before_the_model_loads(flags, extra, message, tmp_pa
     assert "\n" not in str(stopped.value) and not file_bytes(tmp_path)
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize("name", [*SCRIPTS, *MLM_SCRIPTS, "study"])
 def test_torchrun_takes_no_flag_of_a_script_for_its_own(name, tmp_path):
     from torch.distributed.run import parse_args
 

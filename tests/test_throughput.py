@@ -6,6 +6,7 @@ import math
 import pytest
 
 from analysis import throughput
+from bert_forgetting import demo
 from data_prep import InputError
 
 
@@ -33,6 +34,21 @@ def test_ratios_follow_from_the_recorded_times(flags, tmp_path):
 
 
 def test_a_fast_path_with_another_loss_gets_no_figure(flags, monkeypatch):
-    monkeypatch.setattr(throughput, "fast_gradient", lambda *_: 1.0)
+    real = throughput.causal_lm.answer_loss
+    monkeypatch.setattr(throughput.causal_lm, "answer_loss", lambda *args: 1.01 * real(*args))
     with pytest.raises(RuntimeError, match="losses differ"):
         throughput.main(flags)
+
+
+def test_the_masked_step_has_stocks_loss(tiny_bert, tmp_path):
+    (tmp_path / "captions.txt").write_text("\n".join(demo.captions()))
+    files = ["--captions", str(tmp_path / "captions.txt"), "--out", str(tmp_path)]
+    throughput.main(["--model", str(tiny_bert), *files])  # it stops where the losses differ
+    assert (
+        len(
+            json.loads((tmp_path / "throughput.json").read_text())["training"]["captions"][
+                "seconds"
+            ]
+        )
+        == 3
+    )

@@ -1,0 +1,62 @@
+"""Generated text and tasks, so that the study runs with no files. They support no finding."""
+
+import itertools
+
+from data_prep import draw
+
+
+def _sentences(template: str, count: int, *slots: str) -> list[str]:
+    """The template filled in `count` different ways. A slot's options are separated by commas."""
+    fillings = list(itertools.product(*(slot.split(", ") for slot in slots)))
+    return [template.format(*filling) for filling in draw(fillings, count, (template,))]
+
+
+def captions() -> list[str]:
+    return _sentences(
+        "a {} {} {} {}",
+        1000,
+        "small, large, brown, white, black, young",
+        "dog, cat, horse, bird, cow, sheep",
+        "standing, sitting, lying, eating, running, resting",
+        "on the grass, near a fence, in the snow, on a beach, by a red car, under a tree",
+    )
+
+
+def general_text() -> list[str]:
+    return _sentences(
+        "The {} was {} in {}, {}.",
+        1000,
+        "university, railway, cathedral, newspaper, company, museum",
+        "founded, closed, expanded, restored, sold, renamed",
+        "1848, 1871, 1905, 1923, 1956, 1989",
+        "after the war, by the government, despite protests, under a new law, at great cost",
+    )
+
+
+def glue_files() -> dict[str, str]:
+    """Two tasks in the layout of GLUE's SST-2 and CoLA, by file name."""
+    things = "film, story, acting, music, ending, script, cast, dialogue"
+    degrees = "really, quite, simply, often, truly"
+    praise = _sentences(
+        "the {} is {} {}", 160, things, degrees, "good, moving, clever, lovely, fun"
+    )
+    blame = _sentences("the {} is {} {}", 160, things, degrees, "bad, dull, clumsy, empty, silly")
+    people, deeds = (
+        "pilot, nurse, farmer, judge, singer, child",
+        "saw, sold, found, lost, moved, hid",
+    )
+    objects = "box, key, letter, boat, coat, map"
+    sound = _sentences("The {} {} a {}.", 160, people, deeds, objects)
+    scrambled = _sentences("The {1} {2} {0} a.", 160, people, deeds, objects)
+    reviews = [
+        f"{text}\t{label}\n" for label, texts in enumerate([blame, praise]) for text in texts
+    ]
+    grammar = [
+        f"generated\t{n}\t\t{s}\n" for n, texts in enumerate([scrambled, sound]) for s in texts
+    ]
+    files = {}
+    for task, header, rows in [("SST-2", "sentence\tlabel\n", reviews), ("CoLA", "", grammar)]:
+        rows = draw(rows, len(rows), (task,))
+        files[f"{task}/train.tsv"] = header + "".join(rows[:224])
+        files[f"{task}/dev.tsv"] = header + "".join(rows[224:])
+    return files

@@ -1,0 +1,320 @@
+"""Fine-tune a copy of an encoder on one benchmark task, and score it.
+
+This is the measuring instrument of the study, the same whatever method made the model: all
+weights are trained, with the settings of Hugging Face's GLUE example. glue.py and superglue.py
+read their files into the `Task`s defined here, and bring their own metrics and submission formats.
+"""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import causal_lm
+import data_prep
+import eval
+from bert_forgetting import encoder
+from causal_lm import learning_rate, micro_batches
+from data_prep import InputError, batch_at, bounded
+
+Scores = dict[str, float]  # metric -> 0 to 100; a correlation may be negative
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """One input of the model, or for multiple choice one per option."""
+
+    pairs: tuple[tuple[str, ...], ...]  # each is one text or two
+    label: float | None  # a class, an option or a value; None in a test set
+    question: Any  # its id in the file; MultiRC and ReCoRD have several items a question
+    spans: tuple[tuple[int, int, int], ...] = ()  # (which text, first character, end)
+    extra: Any = None  # what else the metric or the submission needs
+
+
+@dataclass(frozen=True)
+class Split:
+    """Items to predict: scored if `metric` is set, and written out if `submission` is."""
+
+    task: str  # the name that its scores go under
+    items: list[Item]
+    metric: Callable[[list[Item], list[float]], Scores] | None = None
+    submission: str = ""  # the leaderboard's name for the file
+    format: Callable[[list[Item], list[float]], str] | None = None
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    classes: int  # 1 for regression, and for multiple choice, which scores each option
+    train: list[Item]
+    splits: list[Split] = field(default_factory=list)
+    epochs: int = 3
+    max_tokens: int = 128
+    passage: int | None = None  # the text that a cut shortens; None for the longer one
+    ranks: bool = False  # predict the margin of class 1, for ranking, in place of a class
+
+
+def parse_flags(
+    doc: str | None, method: str, names: Sequence[str], argv: Sequence[str] | None
+) -> argparse.Namespace:
+    parser = data_prep.FlagParser(doc)
+    encoder.add_flags(parser)
+    add = parser.add_argument_group("benchmark").add_argument
+    count, natural = bounded(int, 1), bounded(int, 0)
+    add("--data", metavar="DIR", help="the official files, one folder per task")
+    add("--tasks", nargs="+", choices=names, help="(default: all whose folder is there)")
+    add("--max-train", type=count, help="training questions per task (default: all)")
+    add("--max-test", type=count, help="questions per development and test set (default: all)")
+    add("--max-tokens", type=bounded(int, 8), help="per input (default: the task's own)")
+    add("--epochs", type=count, help="(default: the task's own)")
+    add("--batch-size", type=count, default=32, help="inputs a step, over all processes")
+    add("--lr", type=bounded(float, 0), default=2e-5, help="AdamW's first learning rate")
+    add("--warmup", type=bounded(float, 0, 1), default=0.0, help="share of the steps")
+    add("--schedule", choices=["constant", "linear"], default="linear", help="after the warm-up")
+    add("--seed", type=natural, default=0, help="picks the head's weights, batches and dropout")
+    add("--data-seed", type=natural, default=0, help="picks the samples")
+    eval.add_folder_flags(parser, checkpoint_every=500)
+    args = eval.resolve_flags(parser, method, argv)
+    if not (args.data and Path(args.data).is_dir()):
+        raise InputError(
+            f"--data {args.data or 'is missing'}: give the folder that holds the tasks' folders"
+        )
+    args.tasks = args.tasks or [name for name in names if Path(args.data, name).is_dir()]
+    if not args.tasks:
+        raise InputError(f"--data {args.data} has none of the folders {', '.join(names)}; check it")
+    return args
+
+
+# Text to logits
+
+
+@dataclass(frozen=True)
+class _Encoded:
+    inputs: list[encoder.Tokens]
+    spans: list[list[int]]  # each span's tokens
+    label: float | None
+    place: int  # among the items that were encoded together
+
+    @property
+    def ids(self) -> list[int]:
+        return [i for tokens in self.inputs for i in tokens.ids]
+
+
+def _encode(tokenizer: encoder.Tokenizer, task: Task, item: Item, place: int = 0) -> _Encoded:
+    inputs, spans = [], []
+    for pair in item.pairs:
+        whole = tokenizer(
+            *pair, split_special_tokens=True, return_offsets_mapping=True, verbose=False
+        )
+        owners, offsets = whole.sequence_ids(), whole["offset_mapping"]
+        texts = [[i for i, owner in enumerate(owners) if owner == n] for n in (0, 1)]
+        spans = [
+            [i for i in texts[n] if offsets[i][0] < end and offsets[i][1] > start] or [0]
+            for n, start, end in item.spans
+        ]
+        # Cut the passage from its end, or else the longer text, and never a span's own tokens.
+        spared = {i for span in spans for i in span}
+        loose, cut = [[i for i in text if i not in spared] for text in texts], set[int]()
+        while len(owners) - len(cut) > task.max_tokens and any(loose):
+            passage = [] if task.passage is None else loose[task.passage]
+            cut.add((passage or max(reversed(loose), key=len)).pop())
+        kept = [i for i in range(len(owners)) if i not in cut]
+        types = whole.get("token_type_ids") or [0] * len(owners)
+        inputs.append(
+            encoder.Tokens([whole["input_ids"][i] for i in kept], [types[i] for i in kept])
+        )
+        spans = [[kept.index(i) for i in span] for span in spans]
+    return _Encoded(inputs, spans, item.label, place)
+
+
+class Classifier(nn.Module):
+    """BERT's own head on the first token, joined by the mean state of each span, if any."""
+
+    def __init__(self, model: causal_lm.Model, classes: int, spans: int) -> None:
+        super().__init__()
+        width, pooler = model.config.hidden_size, getattr(model, "pooler", None)
+        self.model, self.pooler = model, getattr(pooler, "dense", pooler) or nn.Linear(width, width)
+        self.dropout = nn.Dropout(getattr(model.config, "hidden_dropout_prob", 0.1))
+        self.output = nn.Linear((1 + spans) * width, classes)
+        nn.init.normal_(self.output.weight, std=0.02)
+        nn.init.zeros_(self.output.bias)
+
+    def forward(self, batch: Sequence[_Encoded]) -> Tensor:
+        inputs, groups, start = [], [], 0
+        for item in batch:
+            for tokens in item.inputs:
+                inputs.append(tokens)
+                groups += [[start], *([start + i for i in span] for span in item.spans)]
+                start += len(tokens.ids)
+        states = encoder.hidden_states(self.model, inputs, [i for group in groups for i in group])
+        means = torch.stack([part.mean(0) for part in states.split([len(g) for g in groups])])
+        means = means.unflatten(0, (len(inputs), -1))
+        features = torch.cat([self.pooler(means[:, 0]).tanh(), means[:, 1:].flatten(1)], dim=1)
+        return self.output(self.dropout(features)).view(len(batch), -1)  # options become classes
+
+
+def _summed_loss(logits: Tensor, batch: Sequence[_Encoded]) -> Tensor:
+    labels = torch.tensor([item.label for item in batch], device=logits.device)
+    if logits.shape[1] == 1:
+        return F.mse_loss(logits[:, 0], labels.float(), reduction="sum")
+    return F.cross_entropy(logits, labels.long(), reduction="sum")
+
+
+@torch.no_grad()
+def _predict(
+    model: Classifier, tokenizer: encoder.Tokenizer, task: Task, split: Split, max_tokens: int
+) -> list[float]:
+    model.eval()
+    found: list[tuple[int, float]] = []
+    starts = range(0, len(split.items), 256)
+    for start in eval.progress(f"predict {split.task}", len(starts), starts, leave=False):
+        chunk = enumerate(split.items[start : start + 256], start)
+        encoded = [_encode(tokenizer, task, item, place) for place, item in chunk]
+        for batch in micro_batches(encoded, max_tokens):
+            logits = model(batch)
+            values = logits[:, 0] if logits.shape[1] == 1 else logits.argmax(-1)
+            values = logits[:, 1] - logits[:, 0] if task.ranks else values
+            found += zip([item.place for item in batch], values.tolist(), strict=True)
+    return [value for _, value in sorted(pair for part in eval.gather(found) for pair in part)]
+
+
+# One task
+
+
+def _fine_tune(run: eval.Run, task: Task, tokenizer: encoder.Tokenizer) -> Classifier:
+    args = run.args
+    torch.manual_seed(args.seed)
+    base = encoder.load_model(args, with_vocabulary_head=False)
+    model = Classifier(base, task.classes, len(task.train[0].spans)).to(base.device)
+    theta, grad = causal_lm.flatten_trainable(model.parameters())
+    state = {"theta": theta}
+    steps = data_prep.step_count(task.train, args.batch_size, task.epochs)
+    optimizer = torch.optim.AdamW([theta], weight_decay=0, fused=True)
+    eval.begin(run)
+
+    for step in eval.steps_left(run, task.name, steps, state, optimizer):
+        grad.zero_()
+        encoder.start_dropout(model, args.seed, step)
+        items = batch_at(task.train, step, args.batch_size, (args.seed,))
+        examples = [_encode(tokenizer, task, item) for item in items]
+        loss = theta.new_zeros(())
+        for batch in micro_batches(examples, args.micro_batch_tokens):
+            share = _summed_loss(model(batch), batch) / len(examples)
+            share.backward()
+            loss += share.detach()
+        terms: eval.Terms = {"loss": loss, "tokens": data_prep.token_count(examples)}
+
+        dist.all_reduce(grad)
+        terms["grad_norm"] = torch.nn.utils.clip_grad_norm_(theta, 1.0).item()
+        terms["lr"] = optimizer.param_groups[0]["lr"] = learning_rate(args, step, steps)
+        optimizer.step()
+
+        eval.log_step(run, task.name, step, terms)
+        if (step + 1) % args.checkpoint_every == 0 or step + 1 == steps:
+            eval.save_checkpoint(run, 0, step + 1, state, optimizer)
+    return model
+
+
+def _score_task(run: eval.Run, task: Task, tokenizer: encoder.Tokenizer, submission: Path) -> None:
+    model = _fine_tune(run, task, tokenizer)
+    labels = [item.label or 0 for item in task.train]
+    is_regression = task.classes == len(task.train[0].pairs) == 1
+    majority = fmean(labels) if is_regression else Counter(labels).most_common(1)[0][0]
+    results: dict[str, Any] = {"scores": {}, "majority": {}, "constant": [], "predictions": {}}
+    for split in task.splits:
+        predictions = _predict(model, tokenizer, task, split, run.args.micro_batch_tokens)
+        if split.metric:
+            baseline = split.metric(split.items, [majority] * len(split.items))
+            results["scores"].setdefault(split.task, {}).update(
+                split.metric(split.items, predictions)
+            )
+            results["majority"].setdefault(split.task, {}).update(baseline)
+            results["predictions"].setdefault(split.task, []).extend(predictions)
+        if split.format:
+            eval.write_text(submission / split.submission, split.format(split.items, predictions))
+    results["constant"] = [
+        n for n, values in results["predictions"].items() if len(set(values)) == 1
+    ]
+    eval.finish_with(run, results)
+
+
+# A benchmark
+
+
+def overall(scores: dict[str, Scores]) -> float:
+    """The leaderboards' mean: within each task, then across tasks, without diagnostics."""
+    return fmean(fmean(row.values()) for name, row in scores.items() if not name.startswith("AX"))
+
+
+def _sample(items: list[Item], limit: int | None, seed: data_prep.Seed) -> list[Item]:
+    """The items of at most `limit` questions, each whole."""
+    questions = list(dict.fromkeys(item.question for item in items))
+    kept = set(data_prep.draw(questions, limit or len(questions), seed))
+    return [item for item in items if item.question in kept]
+
+
+def _prepared(task: Task, args: argparse.Namespace) -> Task:
+    seed = (args.data_seed, task.name)
+    return replace(
+        task,
+        train=_sample(task.train, args.max_train, seed),
+        splits=[replace(s, items=_sample(s.items, args.max_test, seed)) for s in task.splits],
+        epochs=args.epochs or task.epochs,
+        max_tokens=args.max_tokens or task.max_tokens,
+    )
+
+
+def _digest(task: Task) -> str:
+    digest = hashlib.sha256()
+    for items in (task.train, *(split.items for split in task.splits)):
+        for item in items:
+            digest.update(json.dumps([item.pairs, item.label, item.spans, item.extra]).encode())
+    return digest.hexdigest()
+
+
+def run_benchmark(args: argparse.Namespace, tasks: Sequence[Task]) -> None:
+    """Score each task in a run folder of its own, so that none is trained twice, and sum up."""
+    tokenizer = encoder.load_tokenizer(args, args.max_tokens or max(t.max_tokens for t in tasks))
+    whole = eval.open_folder(args, {}, free={"tasks"})
+    runs = []
+    for task in tasks:
+        own = argparse.Namespace(**vars(args) | {"out": str(whole.folder / task.name)})
+        runs.append(eval.open_folder(own, {task.name: _digest(task)}, free={"tasks"}))
+    eval.write_json(whole.folder / "config.json", whole.config)
+    results: dict[str, Any] = {"format": eval.FORMAT, "method": args.method}
+    results |= {"scores": {}, "majority": {}, "constant": []}
+    for task, run in zip(tasks, runs, strict=True):
+        if not run.results:
+            _score_task(run, _prepared(task, args), tokenizer, whole.folder / "submission")
+        eval.release(run)
+        results["scores"] |= run.results["scores"]
+        results["majority"] |= run.results["majority"]
+        results["constant"] += run.results["constant"]
+    results["overall"] = overall(results["scores"])
+    eval.write_json(whole.folder / "results.json", results)
+    eval.release(whole)
+    _report(results, whole.folder)
+
+
+def _report(results: dict[str, Any], folder: Path) -> None:
+    lines = [f"\n{'task':8} {'metric':20} {'score':>6} {'majority':>9}"]
+    for task, row in results["scores"].items():
+        remark = "  (a constant predictor)" * (task in results["constant"])
+        for metric, score in row.items():
+            baseline = results["majority"][task][metric]
+            lines.append(f"{task:8} {metric:20} {score:6.1f} {baseline:9.1f}{remark}")
+    eval.show(
+        *lines, f"\nOverall {results['overall']:.1f} on the development sets", f"Files in {folder}"
+    )

@@ -1,0 +1,137 @@
+"""GLUE: fine-tune a copy of an encoder on each task, and score its development set.
+
+Reads the official folders (CoLA/, SST-2/, ..., diagnostic/). Where a test set is there, it also
+writes the leaderboard's file. AX, the diagnostic set, is scored by the MNLI model.
+
+Wang et al. (2018), "GLUE: A Multi-Task Benchmark and Analysis Platform".
+
+    torchrun bert_forgetting/glue.py --data DIR --tasks MRPC STS-B --out RUN
+    torchrun bert_forgetting/glue.py --model MLM_RUN --data DIR --out RUN
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import data_prep
+import eval
+from bert_forgetting import finetune
+from bert_forgetting.finetune import Item, Scores, Split, Task
+from bert_forgetting.metrics import accuracy, f1, matthews, pearson, spearman
+from data_prep import InputError, say
+
+
+class Layout(NamedTuple):
+    texts: tuple[str, ...]  # column names
+    label: str
+    classes: tuple[str, ...]  # in the order of Hugging Face's label numbers; none for regression
+    metrics: tuple[Callable[[Any, Any], float], ...]
+
+
+PAIR, BITS, ENTAILS = ("sentence1", "sentence2"), ("0", "1"), ("entailment", "not_entailment")
+NLI = ("entailment", "neutral", "contradiction")
+LAYOUTS = {
+    "CoLA": Layout(("sentence",), "label", BITS, (matthews,)),
+    "SST-2": Layout(("sentence",), "label", BITS, (accuracy,)),
+    "MRPC": Layout(("#1 string", "#2 string"), "quality", BITS, (accuracy, f1)),
+    "STS-B": Layout(PAIR, "score", (), (pearson, spearman)),
+    "QQP": Layout(("question1", "question2"), "is_duplicate", BITS, (accuracy, f1)),
+    "MNLI": Layout(PAIR, "gold_label", NLI, (accuracy,)),
+    "QNLI": Layout(("question", "sentence"), "label", ENTAILS, (accuracy,)),
+    "RTE": Layout(PAIR, "label", ENTAILS, (accuracy,)),
+    "WNLI": Layout(PAIR, "label", BITS, (accuracy,)),
+}
+DIAGNOSTIC = Layout(("premise", "hypothesis"), "label", NLI, (matthews,))
+TASKS = [*LAYOUTS, "AX"]
+
+
+def read_items(path: Path, layout: Layout, labelled: bool = True) -> list[Item]:
+    """The rows of a GLUE file. It is split at tabs alone: a quote there is plain text."""
+    lines = enumerate(data_prep.read_text(path).split("\n"), 1)
+    rows = [(n, line.split("\t")) for n, line in lines if line.strip()]
+    wanted = [*layout.texts, *[layout.label] * labelled]
+    names = [[cell.strip().lower() for cell in cells] for _, cells in rows[:20]]
+    start = next((i for i, header in enumerate(names) if set(wanted) <= set(header)), -1)
+    if start < 0 and not (path.parent.name == "CoLA" and labelled):
+        raise InputError(
+            f"{path}: no tab-separated header names {', '.join(wanted)}; use GLUE's file"
+        )
+    header = names[start] if start >= 0 else ["source", "label", "mark", "sentence"]
+    items: list[Item] = []
+    for n, cells in rows[start + 1 :]:
+        if len(cells) < len(header) or "".join(cells[len(header) :]).strip():
+            raise InputError(
+                f"{path}, line {n}: {len(cells)} cells, not {len(header)}; mend the row"
+            )
+        row = dict(zip(header, cells, strict=False))
+        label = parse_label(row[layout.label], layout, f"{path}, line {n}") if labelled else None
+        items.append(Item((tuple(row[name] for name in layout.texts),), label, len(items)))
+    if not items:
+        raise InputError(f"{path} has no rows; use GLUE's file")
+    return items
+
+
+def parse_label(text: str, layout: Layout, place: str) -> float:
+    """A class by its name or its number, or a similarity from 0 to 5."""
+    if (text := text.strip().lower()) in layout.classes:
+        return layout.classes.index(text)
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if value in range(len(layout.classes)) if layout.classes else 0 <= value <= 5:
+        return int(value) if layout.classes else value
+    allowed = ", ".join(layout.classes) or "a number from 0 to 5"
+    raise InputError(f"{place}: {text!r} is no label; write {allowed}")
+
+
+def score(layout: Layout, suffix: str, items: list[Item], predictions: list[float]) -> Scores:
+    labels = [item.label for item in items]
+    return {metric.__name__ + suffix: metric(labels, predictions) for metric in layout.metrics}
+
+
+def submission(layout: Layout, items: list[Item], predictions: list[float]) -> str:
+    lines = ["index\tprediction\n"]
+    for item, value in zip(items, predictions, strict=True):
+        text = layout.classes[int(value)] if layout.classes else f"{min(max(value, 0), 5):.3f}"
+        lines.append(f"{item.question}\t{text}\n")
+    return "".join(lines)
+
+
+def read_task(data: Path, name: str) -> Task:
+    layout, folder = LAYOUTS[name], data / name
+    task = Task(name, len(layout.classes) or 1, read_items(folder / "train.tsv", layout))
+    write = partial(submission, layout)
+    parts = {"_matched": "-m", "_mismatched": "-mm"} if name == "MNLI" else {"": ""}
+    for part, short in parts.items():
+        dev = read_items(folder / f"dev{part}.tsv", layout)
+        task.splits.append(Split(name, dev, partial(score, layout, part)))
+        if (path := folder / f"test{part}.tsv").exists():
+            test = read_items(path, layout, labelled=False)
+            task.splits.append(Split(name, test, None, f"{name}{short}.tsv", write))
+    if name == "MNLI":
+        if (path := data / "diagnostic/diagnostic-full.tsv").exists():
+            items = read_items(path, DIAGNOSTIC)
+            task.splits.append(Split("AX", items, partial(score, DIAGNOSTIC, ""), "AX.tsv", write))
+        elif (path := data / "diagnostic/diagnostic.tsv").exists():
+            say("AX gets no score: its labels are in diagnostic-full.tsv, which is absent")
+            task.splits.append(Split("AX", read_items(path, layout, False), None, "AX.tsv", write))
+    return task
+
+
+def read_tasks(data: Path, names: Sequence[str]) -> list[Task]:
+    if "AX" in names and not any(data.glob("diagnostic/diagnostic*.tsv")):
+        raise InputError(f"AX needs {data / 'diagnostic/diagnostic-full.tsv'}; add the file")
+    trained = dict.fromkeys("MNLI" if name == "AX" else name for name in names)
+    return [read_task(data, name) for name in trained]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = finetune.parse_flags(__doc__, "glue", TASKS, argv)
+    finetune.run_benchmark(args, read_tasks(Path(args.data), args.tasks))
+
+
+if __name__ == "__main__":
+    eval.launch(main)

@@ -1,0 +1,134 @@
+import json
+from collections import Counter
+
+import pytest
+from support import make_wordpiece
+from transformers import DataCollatorForLanguageModeling
+
+from bert_forgetting import corpus, demo
+from data_prep import InputError
+
+ROWS = [(n // 3, f'Caption {n}, "é"') for n in range(60)]
+TEXTS = [text for _, text in ROWS]
+FILES = {
+    "coco.json": json.dumps(
+        {
+            "info": {"description": "not a caption"},
+            "images": [{"id": 0}],
+            "annotations": [{"image_id": i, "caption": f" {text}\n"} for i, text in ROWS],
+        }
+    ),
+    "genome.json": json.dumps(
+        [
+            {"id": n, "regions": [{"image_id": i, "phrase": t} for i, t in ROWS if i == n]}
+            for n in range(21)
+        ]
+    ),
+    "sbu.json": json.dumps({"image_urls": [f"u{i}" for i, _ in ROWS], "captions": TEXTS}, indent=1),
+    "conceptual.tsv": "".join(f"{text}\thttp://images/{i}\n" for i, text in ROWS),
+    "header.csv": "Image_ID;Caption\n" + "".join(f"{i};{text}\r\n" for i, text in ROWS),
+    "rows.jsonl": "".join(json.dumps({"text": text, "image": i}) + "\n" for i, text in ROWS),
+}
+
+
+def read(path, held_out=5, limit=None):
+    return corpus.read_corpus([path], held_out, limit, seed=0)
+
+
+def everything(texts):
+    return texts.texts(range(len(texts.ends) - 1))
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_each_format_gives_its_captions_and_holds_out_whole_images(name, tmp_path):
+    (tmp_path / name).write_text(FILES[name], encoding="utf-8")
+    texts = read(tmp_path / name)
+    assert everything(texts) == TEXTS and (len(texts.train), len(texts.held_out)) == (54, 6)
+    assert not {ROWS[n][0] for n in texts.train} & {ROWS[n][0] for n in texts.held_out}
+
+
+def test_wikitext_loses_its_headings_and_marks(tmp_path):
+    (tmp_path / "a.txt").write_text(
+        " \n = = Life = = \n A 3 @.@ 5 m <unk> well @-@ known\nCategory:Fish\nx = y =\n"
+    )
+    assert everything(read(tmp_path / "a.txt")) == ["A 3.5 m well-known", "x = y ="]
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("captions/captions_val2017.json", 25014),
+        ("captions/Validation_GCC-1.1.0-Validation.tsv", 5000),
+        ("captions/region_descriptions.json", 1278),
+        ("captions/sbu-captions-all.json", 5),
+        ("wikipedia/sentences.jsonl", 4600 - 596),
+    ],
+)
+def test_published_files_give_their_row_counts(shared, name, count):
+    assert len(everything(read(shared / "data" / name))) == count
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.jsonl", '{"text": "a"}\n{"text": "b"}\n{"body": "c"}', "line 3: no text"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b"}\n{"text": }', "line 3, column 10: broken JSON"),
+        ("a.json", '{"annotations": [{"bbox": 1}]}', "holds no text"),
+        ("a.json", '{"captions": ["a", "b"], "image_urls": ["u"]}', "differ in length"),
+        ("a.tsv", "a\thttp://x\nb", "line 2: no caption with its image"),
+        ("a.txt", "the only one", "too few"),
+        ("a.gz", "packed", "unpack"),
+    ],
+)
+def test_a_bad_file_is_named(name, text, message, tmp_path):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        read(tmp_path / name)
+
+
+def test_an_epoch_holds_every_training_text_once():
+    texts = corpus.read_corpus(TEXTS, 5, 23, seed=0)
+    epochs = [
+        [t for step in range(4 * e, 4 * e + 4) for t in corpus.texts_at(texts, step, 7, (0,))]
+        for e in (0, 1)
+    ]
+    assert sorted(epochs[0]) == sorted(epochs[1]) == sorted(texts.texts(texts.train))
+    assert len(epochs[0]) == 23 and epochs[0] != epochs[1]
+
+
+def test_masking_rates_are_berts_and_those_of_transformers_collator():
+    tokenizer, texts = make_wordpiece(), demo.general_text() * 10
+    clean = tokenizer(texts)["input_ids"]
+    stock = DataCollatorForLanguageModeling(tokenizer, seed=1)(
+        [{"input_ids": ids} for ids in clean]
+    )
+
+    def rates(pairs):
+        kinds = Counter(
+            "mask" if new == 4 else "same" if new == old else "other" for new, old in pairs
+        )
+        return [
+            len(pairs) / sum(len(ids) - 2 for ids in clean),
+            *(kinds[k] / len(pairs) for k in sorted(kinds)),
+        ]
+
+    ours = []
+    for tokens, ids in zip(corpus.masked(tokenizer, 128, texts, (0,)), clean, strict=True):
+        assert tokens.targets == [ids[i] for i in tokens.positions]
+        assert all(0 < i < len(ids) - 1 for i in tokens.positions)
+        assert all(new == ids[i] or i in tokens.positions for i, new in enumerate(tokens.ids))
+        ours += [(tokens.ids[i], ids[i]) for i in tokens.positions]
+    chosen = stock["labels"] != -100
+    theirs = list(
+        zip(stock["input_ids"][chosen].tolist(), stock["labels"][chosen].tolist(), strict=True)
+    )
+    assert rates(ours) == pytest.approx([0.15, 0.8, 0.1, 0.1], abs=0.008)
+    assert rates(ours) == pytest.approx(rates(theirs), abs=0.012)
+
+
+def test_masks_follow_the_seed_and_a_mask_in_the_text_stays_text():
+    def mask(seed, **options):
+        return corpus.masked(make_wordpiece(), 128, ["a [MASK] [SEP] dog"] * 9, (seed,), **options)
+
+    assert mask(0) == mask(0) != mask(1)
+    assert 4 not in mask(0, rate=0)[0].ids and mask(0, rate=0)[0].ids.count(3) == 1

@@ -1,0 +1,115 @@
+import shutil
+
+import pytest
+from support import file_bytes, results
+
+from bert_forgetting import encoder, glue
+from data_prep import InputError
+
+
+@pytest.fixture(scope="module")
+def made_up(tmp_path_factory):
+    """Every task in the official layout, with quotes that a CSV reader would trip over."""
+    folder = tmp_path_factory.mktemp("glue")
+
+    def write(name, layout, labelled):
+        rows = [["index", *layout.texts, layout.label]]
+        for n in range(6):
+            label = layout.classes[n % len(layout.classes)] if layout.classes else str(n / 2)
+            rows.append([str(n), *[f'"a dog {n}'] * len(layout.texts), label])
+        rows = [row if labelled else row[:-1] for row in rows]
+        if name.startswith("CoLA") and labelled:
+            rows = [["source", label, "", text] for _, text, label in rows[1:]]
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(
+            "".join("\t".join(row) + "\n" for row in rows), encoding="utf-8-sig"
+        )
+
+    for task, layout in glue.LAYOUTS.items():
+        write(f"{task}/train.tsv", layout, True)
+        for part in ("_matched", "_mismatched") if task == "MNLI" else ("",):
+            write(f"{task}/dev{part}.tsv", layout, True)
+            write(f"{task}/test{part}.tsv", layout, False)
+    write("diagnostic/diagnostic-full.tsv", glue.DIAGNOSTIC, True)
+    return folder
+
+
+def run(model, data, out, *extra):
+    glue.main(
+        ["--model", str(model), "--data", str(data), "--out", str(out), "--epochs", "1", *extra]
+    )
+    return results(out)
+
+
+def test_every_task_is_scored_and_submitted(tiny_bert, made_up, tmp_path):
+    scores = run(tiny_bert, made_up, tmp_path)
+    assert set(scores["scores"]) == set(glue.TASKS)
+    assert list(scores["scores"]["MNLI"]) == ["accuracy_matched", "accuracy_mismatched"]
+    assert scores["majority"]["RTE"] == {"accuracy": 50}
+    files = {path.stem: path.read_text().splitlines() for path in tmp_path.glob("submission/*.tsv")}
+    assert set(files) == set(glue.TASKS) - {"MNLI"} | {"MNLI-m", "MNLI-mm"}
+    for lines in files.values():
+        assert [line.split("\t")[0] for line in lines] == ["index", *"012345"]
+    assert files["AX"][1].split("\t")[1] in glue.NLI and files["QNLI"][1].endswith("entailment")
+    assert 0 <= float(files["STS-B"][1].split("\t")[1]) <= 5
+
+
+def test_finished_tasks_are_kept_and_changed_data_is_refused(
+    tiny_bert, made_up, tmp_path, monkeypatch
+):
+    data, out = shutil.copytree(made_up, tmp_path / "data"), tmp_path / "run"
+    run(tiny_bert, data, out, "--tasks", "RTE")
+    first = file_bytes(out / "RTE")
+    assert list(run(tiny_bert, data, out, "--tasks", "RTE", "WNLI")["scores"]) == ["RTE", "WNLI"]
+    assert file_bytes(out / "RTE") == first
+    monkeypatch.delattr(encoder, "load_model")
+    with pytest.raises(InputError, match="--seed is 0 there"):
+        run(tiny_bert, data, out, "--seed", "1")
+    (data / "RTE/dev.tsv").write_text("sentence1\tsentence2\tlabel\na\tb\tentailment")
+    with pytest.raises(InputError, match="the content of RTE differs"):
+        run(tiny_bert, data, out)
+
+
+def test_a_constant_predictor_is_flagged(tiny_bert, made_up, tmp_path, capsys):
+    scores = run(
+        tiny_bert, made_up, tmp_path, "--tasks", "WNLI", "--max-train", "1", "--lr", "0.05"
+    )
+    assert scores["constant"] == ["WNLI"] and "constant predictor" in capsys.readouterr().out
+
+
+def test_labels_as_names_or_numbers_are_the_same():
+    layout = glue.LAYOUTS["MNLI"]
+    assert [
+        glue.parse_label(text, layout, "") for text in ("contradiction", "2", " Contradiction")
+    ] == [2] * 3
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("sentence\tlabel\na\t1\nb\t2", "line 3: '2' is no label"),
+        ("sentence\tlabel\na\t1\nb", "line 3: 1 cells, not 2"),
+        ("sentence,label\na,1", "no tab-separated header"),
+        ("sentence\tlabel\n", "has no rows"),
+    ],
+)
+def test_a_bad_file_is_named(text, message, tmp_path):
+    (tmp_path / "train.tsv").write_text(text)
+    with pytest.raises(InputError, match=f"train.tsv.*{message}"):
+        glue.read_items(tmp_path / "train.tsv", glue.LAYOUTS["SST-2"])
+
+
+def test_the_published_files_give_their_row_counts_and_run(shared, tiny_bert, tmp_path):
+    tasks = glue.read_tasks(shared / "data/glue", glue.TASKS)
+    assert {task.name: (len(task.train), len(task.splits[0].items)) for task in tasks} == {
+        **{"CoLA": (8551, 1043), "SST-2": (2000, 872), "MRPC": (3668, 408), "STS-B": (5749, 1500)},
+        **{
+            "QQP": (2000, 500),
+            "MNLI": (2000, 500),
+            "QNLI": (2000, 500),
+            "RTE": (2490, 277),
+            "WNLI": (635, 71),
+        },
+    }
+    scores = run(tiny_bert, shared / "data/glue", tmp_path, "--max-train", "8", "--max-test", "8")
+    assert set(scores["scores"]) == set(glue.TASKS)

@@ -1,0 +1,49 @@
+from statistics import fmean
+
+import pytest
+from matplotlib.image import imread
+from support import file_bytes, results
+
+from bert_forgetting import encoder, study
+from data_prep import InputError
+
+
+def test_the_table_is_the_stages_results_and_grows_without_repeating_one(
+    mlm_flags, tmp_path, capsys
+):
+    command = [*mlm_flags, "--max-train", "8", "--max-test", "20", "--out", str(tmp_path)]
+    study.main([*command, "--tasks", "SST-2"])
+    finished = file_bytes(tmp_path, "*/seed-0/**/log.jsonl")
+    study.main([*command, "--tasks", "SST-2", "CoLA", "--methods", "adapters", "--seeds", "0", "1"])
+    assert len(finished) == 3 and finished.items() <= file_bytes(tmp_path).items()  # times and all
+
+    table, text = results(tmp_path)["table"], (tmp_path / "results.md").read_text(encoding="utf-8")
+    assert list(table["GLUE overall"]) == ["base", "mlm", "mlm_adapters"]
+    for model, values in table["GLUE overall"].items():
+        assert values == [results(tmp_path / f"{model}/seed-{s}/glue")["overall"] for s in (0, 1)]
+    training = results(tmp_path / "mlm/seed-1/train")
+    assert table["caption loss"]["base"][1] == training["before"]["captions_loss"]
+    assert table["general-text loss"]["mlm"][1] == training["after"]["general_loss"]
+    assert f"{fmean(table['caption loss']['mlm']):.3f} ±" in text
+    assert "generated text and tasks" in text and text in capsys.readouterr().out
+    assert imread(tmp_path / "results.png").std() > 0.05
+    with pytest.raises(InputError, match="--max-train is 8 there"):
+        study.main([*command, "--max-train", "9"])
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ("--glue nowhere", "--glue nowhere has no task folder"),
+        ("--captions a.txt --methods ewc", "needs general text"),
+        ("--tasks COPA", "--tasks COPA: pass --glue or --superglue"),
+        ("--memory-colors nowhere", "cannot read nowhere"),
+        ("--methods magic", "invalid choice"),
+    ],
+)
+def test_bad_input_is_named_before_any_stage(mlm_flags, extra, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delattr(encoder, "load_model")
+    with pytest.raises(InputError, match=message):
+        study.main([*mlm_flags, *extra.split()])
+    assert not file_bytes(tmp_path)
