@@ -280,7 +280,8 @@ def _split_cells(
     bare = [(n, cells) for n, cells in bare if "".join(cells).strip()]
     may_be_bare = delimiter == "\t" and all(len(cells) == width for _, cells in bare)
     rows, number = [], start + 1
-    reader = csv.reader(lines[start:], delimiter=delimiter, strict=True)
+    is_spaced = f"{delimiter} " in lines[start - 1]  # as in "prompt, answer"
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     try:
         for cells in reader:
             if "".join(cells).strip():
@@ -293,7 +294,7 @@ def _split_cells(
     except csv.Error as error:
         if may_be_bare:
             return bare
-        fix = f'put "quotes" around a cell that holds {delimiter!r}, and double any quote inside it'
+        fix = f'give each row every cell, in "quotes" (doubled inside) if it holds {delimiter!r}'
         raise InputError(f"{path}, line {number}: {error}; {fix}") from None
     return rows
 
@@ -319,7 +320,7 @@ def read_matrix(path: Path) -> list[list[float | None]]:
         R.append([None] * len(tasks))
         for j, cell in enumerate((cells + [""] * len(tasks))[: len(tasks)]):
             if cell not in ("", "-", "null") or j <= t:
-                if not re.fullmatch(r"\d*[.,]?\d+(e-?\d+)?", cell):
+                if not re.fullmatch(r"\d*[.,]?\d+([eE][-+]?\d+)?", cell):
                     raise InputError(
                         f"{path}, line {n}: {cell!r} is no score; write a plain number"
                     )
@@ -340,7 +341,8 @@ def read_tasks(args: argparse.Namespace) -> list[Task]:
         available = _task_folders(Path(args.data))
     tasks: list[Task] = []
     for spec in args.tasks or available:
-        name, _, metric = (spec, "", "") if spec in available else spec.partition(":")
+        is_bare = spec in available or ":" not in spec
+        name, _, metric = (spec, "", "") if is_bare else spec.rpartition(":")
         if name not in available:
             where = args.data or "the demo stream (--data DIR gives other data)"
             raise InputError(f"--tasks: no {name!r} in {where}; choose from {', '.join(available)}")

@@ -216,7 +216,9 @@ def launch(main: Callable[[], object]) -> None:
 
 def _exit_with_parent(parent: int) -> None:
     """A killed torchrun leaves its workers running, and they would keep the run folder busy."""
-    while os.getppid() == parent:
+    init = Path("/proc/1/cmdline")  # killed while this one was starting, it left it to init
+    is_orphan = parent == 1 and not (init.exists() and b"torch" in init.read_bytes())
+    while os.getppid() == parent and not is_orphan:
         time.sleep(0.1)
     os._exit(1)
 
@@ -365,7 +367,15 @@ def parse_flags(
     """The flags of a continual-learning script. `paper` is its own part of `--preset paper`."""
     args = resolve_flags(parser, method, argv, PAPER | (paper or {}))
     args.max_answer_tokens = args.max_answer_tokens or (128 if args.data else 8)
+    if args.data and args.tasks and args.tasks == _read_config(Path(args.out)).get("tasks"):
+        args.tasks = _if_present(args.tasks, args.data)  # other data is then refused as such
     return args
+
+
+def _if_present(stored_tasks: list[str], data: str) -> list[str] | None:
+    """A run's tasks if the data folder has them all; else None, which means the folder's own."""
+    is_present = all(Path(data, spec.rpartition(":")[0]).is_dir() for spec in stored_tasks)
+    return stored_tasks if is_present else None
 
 
 def resolve_flags(
@@ -736,10 +746,11 @@ def _score_run(folder: Path, given: dict[str, Any]) -> dict[str, Any]:
     start_processes()
     if not (config := _read_config(folder)):
         raise InputError(f"{folder} has no config.json; give the --out folder of a run")
+    if "lora_rank" not in config:
+        raise InputError(f"{folder} is a run of the BERT study; score it with its glue.py")
     args = argparse.Namespace(**config | given)
-    if "data" in given and "tasks" not in given:  # the run's tasks if they are there, else all
-        names = [spec.rpartition(":")[0] for spec in config["tasks"]]
-        args.tasks = args.tasks if all(Path(args.data, n).is_dir() for n in names) else None
+    if "data" in given and "tasks" not in given:
+        args.tasks = _if_present(args.tasks, args.data)
     elif "tasks" in given and "data" not in given:  # a task keeps the metric that the run gave it
         specs = {spec.rpartition(":")[0]: spec for spec in config["tasks"]}
         args.tasks = [specs.get(name, name) for name in args.tasks]

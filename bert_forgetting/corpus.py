@@ -13,6 +13,7 @@ import itertools
 import math
 import re
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -103,6 +104,8 @@ def _read_json(path: Path, add: _Add) -> None:
         for text, its_image in zip(texts, images, strict=True):
             if isinstance(text, str):
                 add(text, its_image)
+            elif text is None and row.keys() & _TEXT_FIELDS:
+                add("", None)  # a null text counts as left out
         return any(isinstance(text, str) for text in texts) or any(
             isinstance(v, list) for v in row.values()
         )
@@ -143,7 +146,7 @@ def _read_table(path: Path, add: _Add) -> None:
 
 def _read_plain(path: Path, add: _Add) -> None:
     for line in _lines(path):
-        if not re.fullmatch(r"\s*(= )+.*( =)+\s*", line):  # WikiText's headings, then its marks
+        if not re.fullmatch(r"\s*(= .* =\s*)?", line):  # WikiText's headings, then its marks
             add(re.sub(r" @([-,.])@ ", r"\1", line).replace("<unk>", ""), None)
 
 
@@ -152,17 +155,18 @@ def read_corpus(
 ) -> Corpus:
     """A corpus of files (a `Path`) and texts (a `str`), split so that no image is on both sides."""
     corpus, images = Corpus(), bytearray()
-    salt = str(seed).encode()
+    salt, last, skipped = str(seed).encode(), "", Counter[str]()
 
     def add(text: str, image: object) -> None:
-        if (text := " ".join(text.split())) and not text.startswith("Category:"):
+        if not (text := " ".join(text.split())) or text.startswith("Category:"):
+            skipped[last] += 1
+        else:
             corpus.text += text.encode(errors="replace")
             corpus.ends.append(len(corpus.text))
             name = str(text if image is None else image).encode(errors="replace")
             images.extend(hashlib.blake2b(name, digest_size=8, key=salt).digest())
 
     readers = {".json": _read_json, ".jsonl": _read_json, ".tsv": _read_table, ".csv": _read_table}
-    last = ""
     for item in source:
         if isinstance(item, str):
             add(item, None)
@@ -175,6 +179,8 @@ def read_corpus(
         readers.get(item.suffix.lower(), _read_plain)(item, add)
         if len(images) == before:
             raise InputError(f"{item} holds no text; give a file of captions or sentences")
+        if skipped[last]:
+            say(f"{item}: left out {skipped[last]} empty texts or Wikipedia category lines")
     # Each image has a random number, and those with the lowest are held out with all their texts.
     keys = np.frombuffer(images, dtype="<u8")
     count = max(min(held_out, len(keys) // 10), 1)

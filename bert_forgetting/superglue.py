@@ -196,7 +196,7 @@ def read_items(path: Path, layout: Layout, labelled: bool = True) -> list[Item]:
             found = list(layout.items(row, label))
             if not all(isinstance(t, str) for item in found for pair in item.pairs for t in pair):
                 raise ValueError("a text is not a string")
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
+        except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
             problem = f"no field {error}" if isinstance(error, KeyError) else error
             raise InputError(f"{place}: {problem}; use the row as SuperGLUE publishes it") from None
         items += found

@@ -53,6 +53,10 @@ def test_what_the_csv_module_writes_is_read_back(tmp_path_factory, pairs, sign):
     assert read(tmp_path_factory.getbasetemp(), "a.csv", table(pairs, delimiter=sign)) == pairs
 
 
+def test_a_space_after_each_comma_is_no_part_of_the_cell(tmp_path):
+    assert read(tmp_path, "a.csv", 'answer, prompt\nyes, "a, b"') == [("a, b", "yes")]
+
+
 def test_stray_quotes_in_a_tsv_swallow_no_row(tmp_path):
     text = 'prompt\tanswer\n"He left\tA\nso it goes\tB\nshe said"\tC\n'
     assert read(tmp_path, "a.tsv", text) == [

@@ -151,11 +151,13 @@ def test_a_finished_run_prints_its_result_without_a_model(trained, capsys, monke
 def test_another_run_is_refused_by_what_differs(trained, flags, toy_data, tmp_path):
     run, edited = trained("ilora"), shutil.copytree(toy_data, tmp_path / "edited")
     write_rows(edited / "count/train.jsonl", toy_rows("count", 15))
+    shutil.copytree(toy_data / "copy", tmp_path / "other/new")
     before = file_bytes(run)
     for name, extra, message in [
         ("er", [], "its script is ilora, not er"),
         ("ilora", ["--beta", "0.5", "--seed", "1"], "--beta is 0.9 there, not 0.5; --seed is 0"),
         ("ilora", ["--tasks", "count", "copy", "reverse"], "--tasks is"),
+        ("ilora", ["--data", tmp_path / "other"], "holds another run: --tasks is"),
         ("ilora", ["--data", edited], "the content of count/train"),
         ("ilora", ["--model", make_model("gpt2", tmp_path / "gpt2")], "--model .*gpt2 is not"),
     ]:
