@@ -1,6 +1,6 @@
 """Run a BERT-like encoder on token sequences: loading, hidden states, masked-token loss, adapters.
 
-On the fast path a micro-batch is one row of real tokens, which only attention lays out in rows
+On the fast path a micro-batch is one row of real tokens, which attention cuts into its sequences
 again. An encoder that it cannot serve exactly takes the padded path, in stock Transformers calls.
 """
 
@@ -10,7 +10,7 @@ import argparse
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
@@ -155,20 +155,21 @@ def _attention(
     layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     """Transformers calls this in each layer. A stock call works as ever."""
-    if "is_real" not in options:
+    if "lengths" not in options:
         return sdpa_attention_forward(layer, q, k, v, mask, **options)
     if options.get("sliding_window") is not None:
         raise NotImplementedError
-    is_real = options["is_real"]  # [sequences, longest]: false where padding would be
-    index = is_real.flatten().cumsum(0) - 1  # padding repeats a real token, and is masked out
-    q, k, v = (
-        x[0].transpose(0, 1).index_select(0, index).unflatten(0, is_real.shape).transpose(1, 2)
-        for x in (q, k, v)
-    )
-    output = F.scaled_dot_product_attention(
-        q, k, v, is_real[:, None, None], options.get("dropout", 0.0), scale=options.get("scaling")
-    )
-    return output.transpose(1, 2)[is_real][None], None
+    # Neighbours of one length make a batch that needs neither padding nor a mask.
+    shapes = [(len(list(equal)), length) for length, equal in groupby(options["lengths"])]
+    sizes, outputs = [rows * length for rows, length in shapes], []
+    pieces = (x[0].transpose(0, 1).split(sizes) for x in (q, k, v))
+    for shape, *piece in zip(shapes, *pieces, strict=True):
+        query, key, value = (x.unflatten(0, shape).transpose(1, 2) for x in piece)
+        output = F.scaled_dot_product_attention(
+            query, key, value, dropout_p=options.get("dropout", 0.0), scale=options.get("scaling")
+        )
+        outputs.append(output.transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs)[None], None
 
 
 transformers.AttentionInterface.register("packed_encoder", _attention)
@@ -209,7 +210,7 @@ def _run(model: Model, batch: Sequence[Tokens], keep: Sequence[int] | None) -> A
         inputs |= {
             "position_ids": first + places[None],
             "attention_mask": no_mask,
-            "is_real": is_real,
+            "lengths": lengths.tolist(),
         }
         index = torch.arange(len(rows), device=model.device)
     else:
