@@ -40,9 +40,8 @@ def mask(texts, seed, **options):
 
 
 def mean_loss(model, examples):
-    return sum(stock_masked_loss(model, t) for t in examples) / sum(
-        len(t.targets) for t in examples
-    )
+    count = sum(len(tokens.targets) for tokens in examples)
+    return sum(stock_masked_loss(model, tokens) for tokens in examples) / max(count, 1)
 
 
 def plain_loop(model, steps, general_count=0, penalty=lambda step: 0, after_step=lambda step: None):
