@@ -77,6 +77,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--seeds", "--seed", nargs="+", type=bounded(int, 0), default=[0], help="of every stage")
     add("--lr", type=bounded(float, 0), help="for caption training (default: each script's own)")
     add("--task-epochs", type=count, help="for the benchmarks (default: each task's own)")
+    add("--task-lr", type=bounded(float, 0), help="for the benchmarks (default: 2e-5)")
     add("--max-train", type=count, help="training questions per task (default: all)")
     add("--max-test", type=count, help="questions per development and test set (default: all)")
     add("--rehearsal-share", type=bounded(float, 0, 0.9), help="for mlm_rehearsal")
@@ -153,7 +154,8 @@ def run_stages(
                 model = folder / "train/model"
             for benchmark, names in tasks.items():
                 flags = given(BENCHMARK_FLAGS) | {"tasks": names, "epochs": args.task_epochs}
-                flags |= {"model": model, "data": getattr(args, benchmark), "seed": seed}
+                flags |= {"lr": args.task_lr, "seed": seed}
+                flags |= {"model": model, "data": getattr(args, benchmark)}
                 record[benchmark] = run_stage(
                     BENCHMARKS[benchmark].main, folder / benchmark, **flags
                 )
