@@ -55,8 +55,8 @@ def _base_folder(name: str) -> str:
     return name
 
 
-def load_tokenizer(args: argparse.Namespace, max_tokens: int) -> Tokenizer:
-    """The model's tokenizer, once it is clear that the model takes texts of that length."""
+def load_tokenizer(args: argparse.Namespace, max_tokens: int | None = None) -> Tokenizer:
+    """The model's tokenizer, whose `model_max_length` must allow `max_tokens`."""
     transformers.logging.set_verbosity_error()
     with loading(f"--model {args.model}"):
         config = AutoConfig.from_pretrained(_base_folder(args.model), trust_remote_code=False)
@@ -65,8 +65,11 @@ def load_tokenizer(args: argparse.Namespace, max_tokens: int) -> Tokenizer:
         raise InputError(f"--model {args.model} is no BERT-like encoder; choose one that is")
     if tokenizer.mask_token_id is None or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"--model {args.model} has no usable tokenizer; save it in that folder")
-    limit = min(getattr(config, "max_position_embeddings", max_tokens), tokenizer.model_max_length)
-    if max_tokens > limit:
+    positions = getattr(config, "max_position_embeddings", 512) - 2 * (
+        "roberta" in config.model_type
+    )
+    tokenizer.model_max_length = limit = min(positions, tokenizer.model_max_length)
+    if max_tokens and max_tokens > limit:
         raise InputError(f"--model {args.model} takes {limit} tokens; pass --max-tokens {limit}")
     return tokenizer
 

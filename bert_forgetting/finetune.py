@@ -265,14 +265,14 @@ def _sample(items: list[Item], limit: int | None, seed: data_prep.Seed) -> list[
     return [item for item in items if item.question in kept]
 
 
-def _prepared(task: Task, args: argparse.Namespace) -> Task:
+def _prepared(task: Task, args: argparse.Namespace, limit: int) -> Task:
     seed = (args.data_seed, task.name)
     return replace(
         task,
         train=_sample(task.train, args.max_train, seed),
         splits=[replace(s, items=_sample(s.items, args.max_test, seed)) for s in task.splits],
         epochs=args.epochs or task.epochs,
-        max_tokens=args.max_tokens or task.max_tokens,
+        max_tokens=args.max_tokens or min(task.max_tokens, limit),
     )
 
 
@@ -286,7 +286,7 @@ def _digest(task: Task) -> str:
 
 def run_benchmark(args: argparse.Namespace, tasks: Sequence[Task]) -> None:
     """Score each task in a run folder of its own, so that none is trained twice, and sum up."""
-    tokenizer = encoder.load_tokenizer(args, args.max_tokens or max(t.max_tokens for t in tasks))
+    tokenizer = encoder.load_tokenizer(args, args.max_tokens)
     whole = eval.open_folder(args, {}, free={"tasks"})
     runs = []
     for task in tasks:
@@ -297,7 +297,8 @@ def run_benchmark(args: argparse.Namespace, tasks: Sequence[Task]) -> None:
     results |= {"scores": {}, "majority": {}, "constant": []}
     for task, run in zip(tasks, runs, strict=True):
         if not run.results:
-            _score_task(run, _prepared(task, args), tokenizer, whole.folder / "submission")
+            task = _prepared(task, args, tokenizer.model_max_length)
+            _score_task(run, task, tokenizer, whole.folder / "submission")
         eval.release(run)
         results["scores"] |= run.results["scores"]
         results["majority"] |= run.results["majority"]

@@ -10,7 +10,7 @@ Wang et al. (2018), "GLUE: A Multi-Task Benchmark and Analysis Platform".
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -112,13 +112,22 @@ def read_task(data: Path, name: str) -> Task:
             test = read_items(path, layout, labelled=False)
             task.splits.append(Split(name, test, None, f"{name}{short}.tsv", write))
     if name == "MNLI":
-        if (path := data / "diagnostic/diagnostic-full.tsv").exists():
-            items = read_items(path, DIAGNOSTIC)
-            task.splits.append(Split("AX", items, partial(score, DIAGNOSTIC, ""), "AX.tsv", write))
-        elif (path := data / "diagnostic/diagnostic.tsv").exists():
-            say("AX gets no score: its labels are in diagnostic-full.tsv, which is absent")
-            task.splits.append(Split("AX", read_items(path, layout, False), None, "AX.tsv", write))
+        task.splits.extend(diagnostic_splits(data / "diagnostic"))
     return task
+
+
+def diagnostic_splits(folder: Path) -> Iterator[Split]:
+    """AX's labels are in the full file alone. The leaderboard numbers the rows of the plain one."""
+    items = []
+    if (path := folder / "diagnostic-full.tsv").exists():
+        items = read_items(path, DIAGNOSTIC)
+        yield Split("AX", items, partial(score, DIAGNOSTIC, ""))
+    else:
+        say(f"AX gets no score: its labels are in {path}, which is absent")
+    if (path := folder / "diagnostic.tsv").exists():
+        items = read_items(path, LAYOUTS["MNLI"], labelled=False)
+    if items:
+        yield Split("AX", items, None, "AX.tsv", partial(submission, DIAGNOSTIC))
 
 
 def read_tasks(data: Path, names: Sequence[str]) -> list[Task]:

@@ -104,9 +104,7 @@ def chosen_tasks(args: argparse.Namespace) -> dict[str, list[str]]:
                     f"--{name} {folder} has no task folder, such as {benchmark.TASKS[0]}; check it"
                 )
             if tasks := [task for task in args.tasks or present if task in benchmark.TASKS]:
-                encoder.load_tokenizer(
-                    args, max(t.max_tokens for t in benchmark.read_tasks(Path(folder), tasks))
-                )
+                benchmark.read_tasks(Path(folder), tasks)
                 chosen[name] = tasks
     for task in args.tasks or []:
         if not any(task in tasks for tasks in chosen.values()):
@@ -120,10 +118,8 @@ def run_stage(main: Callable[[list[str]], None], out: Path, **flags: Any) -> dic
     argv = ["--out", str(out)]
     for name, value in flags.items():
         if value is not None:
-            argv += [
-                "--" + name.replace("_", "-"),
-                *map(str, value if isinstance(value, list) else [value]),
-            ]
+            values = value if isinstance(value, list) else [value]
+            argv += ["--" + name.replace("_", "-"), *map(str, values)]
     with contextlib.redirect_stdout(io.StringIO()):  # the table at the end has it all
         main(argv)
     return eval.read_json(out / "results.json")
@@ -144,26 +140,18 @@ def run_stages(
             seeds.append(record := {"seed": seed})
             if name in METHODS:
                 flags = given([*TRAINING_FLAGS, "lr", *METHOD_FLAGS.get(name, [])])
-                trained = run_stage(
-                    METHODS[name], folder / "train", model=model, seed=seed, **flags
+                stage = run_stage(METHODS[name], folder / "train", model=model, seed=seed, **flags)
+                records["base"][-1]["held_out"] = stage["before"]
+                record["held_out"], model = stage["after"], folder / "train/model"
+            for suite, names in tasks.items():
+                flags = given(BENCHMARK_FLAGS) | {"epochs": args.task_epochs, "lr": args.task_lr}
+                flags |= {"model": model, "data": getattr(args, suite), "tasks": names}
+                record[suite] = run_stage(
+                    BENCHMARKS[suite].main, folder / suite, seed=seed, **flags
                 )
-                record["held_out"], records["base"][-1]["held_out"] = (
-                    trained["after"],
-                    trained["before"],
-                )
-                model = folder / "train/model"
-            for benchmark, names in tasks.items():
-                flags = given(BENCHMARK_FLAGS) | {"tasks": names, "epochs": args.task_epochs}
-                flags |= {"lr": args.task_lr, "seed": seed}
-                flags |= {"model": model, "data": getattr(args, benchmark)}
-                record[benchmark] = run_stage(
-                    BENCHMARKS[benchmark].main, folder / benchmark, **flags
-                )
-            if args.memory_colors:  # no seed changes the base model's score
+            if data := args.memory_colors:  # no seed changes the base model's score
                 out = (folder.parent if name == "base" else folder) / "memory_colors"
-                record["memory_colors"] = run_stage(
-                    memory_colors.main, out, model=model, data=args.memory_colors
-                )
+                record["memory_colors"] = run_stage(memory_colors.main, out, model=model, data=data)
     return records
 
 

@@ -1,9 +1,12 @@
 """Helpers that several test files use."""
 
 import importlib
+import itertools
 import json
+import os
 import random
 import re
+import signal
 import string
 import subprocess
 import sys
@@ -23,6 +26,7 @@ from transformers import (
 
 import causal_lm
 import data_prep
+import eval
 from bert_forgetting import demo, memory_colors
 
 ROOT = Path(__file__).parents[1]
@@ -44,6 +48,7 @@ FAMILIES = {
     "gemma2": _LLAMA | {"head_dim": 8, "layer_types": ["full_attention"] * 2},
     "bloom": _SIZES,
     "gpt_neo": _SIZES | {"attention_types": [[["global", "local"], 1]], "window_size": 8},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
     "lfm2": _LLAMA | {"layer_types": ["conv", "full_attention"]},
 }
 
@@ -183,6 +188,19 @@ def file_bytes(folder, pattern="**/*"):
 def run_command(*command, **options):
     command = [str(word) for word in command]
     return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+
+
+def run_until_killed(name, argv, steps):
+    """In a child process: run a script, and send itself kill -9 after that many steps."""
+    log_step, counted = eval.log_step, itertools.count(1)
+
+    def log_then_die(*args):
+        log_step(*args)
+        if next(counted) == steps:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    eval.log_step = log_then_die
+    script(name).main(argv)
 
 
 def stock_loss(model, example):

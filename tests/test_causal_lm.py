@@ -1,6 +1,7 @@
 """Both paths against stock Transformers and PEFT, run on one example at a time."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -75,7 +76,9 @@ def test_the_path_follows_what_the_model_does(pair):
 def test_lora_sits_on_attention_in_every_attention_layer(pair):
     family, ours, _ = pair
     names = [name for name, parameter in ours.named_parameters() if parameter.requires_grad]
-    assert all("attn" in name or "attention" in name for name in names)
+    assert all(
+        re.search("mixer" if family == "mamba" else "attn|attention", name) for name in names
+    )
     assert any(".1." in name for name in names)
     if family == "llama":
         assert {name.split(".")[-4] for name in names} == {"q_proj", "v_proj"}

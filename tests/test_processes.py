@@ -1,5 +1,6 @@
 """Real processes: torchrun, two nodes, kill -9 and Ctrl-C."""
 
+import multiprocessing
 import os
 import shutil
 import signal
@@ -15,11 +16,13 @@ from support import (
     ROOT,
     SCRIPTS,
     TORCHRUN,
+    TRAINING_SCRIPTS,
     file_bytes,
     predictions,
     read_lines,
     results,
     run_command,
+    run_until_killed,
     script,
     script_path,
     state,
@@ -110,6 +113,23 @@ def test_a_stopped_run_resumes_to_the_same_bits(trained, flags, launcher, stop, 
     whole = trained("ilora", *LONG)
     assert file_bytes(tmp_path, "adapters/**/*") == file_bytes(whole, "adapters/**/*")
     assert len(read_lines(tmp_path / "log.jsonl")) == len(read_lines(whole / "log.jsonl"))
+
+
+@pytest.mark.parametrize("name", TRAINING_SCRIPTS)
+def test_every_script_resumes_with_its_own_state_after_kill_9(trained, flags, name, tmp_path):
+    context = multiprocessing.get_context("forkserver")  # imports the libraries once for all
+    context.set_forkserver_preload(["causal_lm", "eval"])
+    command, whole = [*flags, "--checkpoint-every", "2", "--out", str(tmp_path)], trained(name)
+    last_but_one = len(read_lines(whole / "log.jsonl")) - 1
+    process = context.Process(target=run_until_killed, args=(name, command, last_but_one))
+    process.start()
+    process.join(300)
+    assert process.exitcode == -signal.SIGKILL
+    kept = read_lines(tmp_path / "log.jsonl")[:-2]
+    script(name).main(command)
+    assert read_lines(tmp_path / "log.jsonl")[: len(kept)] == kept  # times and all: not redone
+    assert file_bytes(tmp_path, "adapters/**/*") == file_bytes(whole, "adapters/**/*")
+    assert predictions(tmp_path) == predictions(whole)
 
 
 def test_a_second_run_in_a_busy_folder_is_refused(flags, tmp_path):

@@ -1,6 +1,9 @@
+import shutil
+
 import pytest
 from sklearn.metrics import f1_score
 from support import read_lines, results, write_rows
+from transformers import AutoTokenizer
 
 from bert_forgetting import superglue
 from bert_forgetting.finetune import Item
@@ -94,6 +97,15 @@ def test_every_task_is_scored_and_submitted(tiny_bert, made_up, tmp_path):
         "idx": 0,
         "passage": {"questions": [{"idx": 3, "answers": answers}]},
     }
+
+
+def test_a_long_passage_is_cut_to_the_models_own_limit(tiny_bert, tmp_path):
+    model = shutil.copytree(tiny_bert, tmp_path / "model")
+    AutoTokenizer.from_pretrained(model, model_max_length=40).save_pretrained(model)
+    for split in ("train", "val"):
+        write_rows(tmp_path / f"RTE/{split}.jsonl", [NLI | {"premise": "a dog " * 400, "idx": 0}])
+    superglue.main(f"--model {model} --data {tmp_path} --out {tmp_path}/run".split())
+    assert read_lines(tmp_path / "run/RTE/log.jsonl")[0]["tokens"] == 40
 
 
 def items(labels, questions, extras=None):
