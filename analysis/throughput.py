@@ -30,7 +30,7 @@ from bert_forgetting import corpus, encoder
 from data_prep import Example, InputError, Task, answer_count, bounded
 
 Gradient = Callable[[list[Any]], float]  # backpropagates a batch's mean loss, and returns it
-Sides = list[tuple[list[torch.Tensor], Gradient]]  # ours, then stock: the weights that each trains
+Sides = list[tuple[list[Any], Gradient]]  # ours, then stock: the weights that each trains
 Batches = dict[str, list[list[Any]]]  # by task
 
 

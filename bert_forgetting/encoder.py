@@ -205,7 +205,7 @@ def _run(model: Model, batch: Sequence[Tokens], keep: Sequence[int] | None) -> A
     columns = {"input_ids": [i for tokens in batch for i in tokens.ids]}
     if getattr(model.config, "type_vocab_size", 0) > 1:
         columns["token_type_ids"] = [t for x in batch for t in x.types or [0] * len(x.ids)]
-    inputs = {name: torch.tensor([row], device=model.device) for name, row in columns.items()}
+    inputs: dict[str, Any] = {n: torch.tensor([x], device=model.device) for n, x in columns.items()}
     rows, places = is_real.nonzero().T
     if is_fast(model):
         first = getattr(encoder.embeddings, "padding_idx", -1) + 1  # RoBERTa counts from 2
