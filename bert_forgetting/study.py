@@ -59,6 +59,8 @@ TRAINING_FLAGS = [
 ]  # fmt: skip
 METHOD_FLAGS = {"mlm_rehearsal": ["rehearsal_share"], "mlm_ewc": ["ewc_weight", "fisher_examples"]}
 BENCHMARK_FLAGS = ["max_train", "max_test", "data_seed", "micro_batch_tokens", "checkpoint_every"]
+# The generated study is a few steps long, which takes a higher rate than GLUE's.
+DEMO = {"max_captions": 384, "max_train": 128, "task_epochs": 2, "task_lr": 1e-4}
 
 Column = dict[str, list[float]]  # by model, a value for each seed
 
@@ -248,6 +250,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 Path(scratch, name).parent.mkdir(exist_ok=True)
                 Path(scratch, name).write_text(text, encoding="utf-8")
             located.glue = scratch
+            vars(located).update({k: v for k, v in DEMO.items() if getattr(args, k) is None})
         tasks = chosen_tasks(located)
         own_flags = {
             flag for flags in METHOD_FLAGS.values() for flag in flags
