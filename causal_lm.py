@@ -11,20 +11,26 @@ import argparse
 import json
 import math
 import os
+import re
+import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain, pairwise, takewhile
 from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
-from peft import PeftModel, PromptTuningConfig
+from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -33,8 +39,10 @@ from transformers.pytorch_utils import Conv1D
 from data_prep import Example, HasIds, InputError, Task, bounded, say
 
 Model = Any  # a Transformers causal model, bare or wrapped by PEFT
-Predict = Callable[[Sequence[Example]], Iterable[tuple[int, str]]]  # `generate`, for one task
+Predict = Callable[..., Iterable[tuple[int, str]]]  # `generate`, for one task
+_DECODING_FACTOR = 8  # it keeps keys and values alone, so takes that many times the tokens
 _Ids = Sequence[int]
+_Settled = Callable[[str], str | None] | None
 _Example = TypeVar("_Example", bound=HasIds)
 
 
@@ -47,10 +55,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         default="bfloat16" if torch.cuda.is_available() else "float32",
         help="of the frozen weights; what is trained stays float32",
     )
-    add("--micro-batch-tokens", type=bounded(int, 1), default=2048, help="bounds the memory used")
-    add("--lora-rank", type=bounded(int, 1), default=8, help="rank r of the update B·A")
+    add("--micro-batch-tokens", type=bounded(int, 1), help="bounds memory (default: what fits)")
+    add("--full-text", action="store_true", help="decode on, past all that the metric reads")
+    add("--gradient-checkpointing", action="store_true", help="less memory, for a second pass")
+    add("--init-adapter", metavar="DIR", help="start from this PEFT LoRA adapter, at its own rank")
+    add("--lora-rank", type=bounded(int, 0), default=8, help="of the update B·A; 0: all weights")
     add("--lora-alpha", type=bounded(int, 1), default=16, help="the update is scaled by alpha / r")
-    add("--lr", type=bounded(float, 0), default=2e-3, help="AdamW's peak learning rate")
+    add("--lr", type=bounded(float, 0), default=2e-3, help="AdamW's peak rate; 1e-4 at rank 0")
     add("--warmup", type=bounded(float, 0, 1), default=0.2, help="share of each task's steps")
     add("--schedule", choices=["constant", "linear"], default="constant", help="after the warm-up")
 
@@ -79,39 +90,112 @@ def load_tokenizer(args: argparse.Namespace) -> PreTrainedTokenizerBase:
     if tokenizer.eos_token_id is None or not tokenizer.encode("a", add_special_tokens=False):
         fix = "save its tokenizer in the same folder, with an eos_token"
         raise InputError(f"--model {args.model} has no usable tokenizer; {fix}")
+    if args.chat_template:  # an answer ends with the token that closes the assistant's turn
+        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "\uffff"}]
+        with loading(f"the chat template of {args.model}", "leave out --chat-template"):
+            if not tokenizer.chat_template:
+                raise ValueError("it has none")
+            text = str(tokenizer.apply_chat_template(turns, tokenize=False))
+            after = text.split("\uffff")[1].lstrip()
+        signs = [
+            token.content for token in tokenizer.added_tokens_decoder.values() if token.special
+        ]
+        tokenizer.eos_token = next(filter(after.startswith, signs), tokenizer.eos_token)
     return tokenizer
 
 
 def load_model(args: argparse.Namespace, tasks: Sequence[Task], soft_tokens: int = 0) -> Model:
-    """The frozen base model, on this process's device, with dropout off.
+    """The frozen base model, with any --init-adapter, on this process's device. Dropout is off.
 
-    `soft_tokens` is the room that the method needs before each prompt.
+    `soft_tokens` is the room that the method needs before each prompt. An unset
+    `args.micro_batch_tokens` is filled in.
     """
+    if soft_tokens and (args.lora_rank == 0 or args.init_adapter or args.already_learned):
+        flags = "--lora-rank 0, --init-adapter and --already-learned"
+        raise InputError(f"a prompt method trains no weights and has no memory; leave out {flags}")
+    if args.init_adapter:
+        _check_adapter(args)
     with loading(f"--model {args.model}"):
         config = AutoConfig.from_pretrained(args.model, trust_remote_code=False)
     longest = max((len(e.prompt_ids) for task in tasks for e in task.train + task.test), default=0)
-    needed = soft_tokens + longest + args.max_answer_tokens + 1
+    needed = soft_tokens + longest + (args.max_answer_tokens or 0) + 1
     if needed > (positions := getattr(config, "max_position_embeddings", None) or math.inf):
         raise InputError(
             f"--model {args.model} has {positions} positions, and the longest example may need "
             f"{needed}; lower --max-prompt-tokens or --max-answer-tokens"
         )
     transformers.logging.disable_progress_bar()
-    say(f"Loading {args.model} in {args.dtype} on {device()} (the first use downloads it)")
+    dtype = args.dtype if args.lora_rank else "float32"  # at rank 0 no weight is frozen
+    if dtype == "bfloat16" and device().type == "cpu" and not _cpu_has_bfloat16():
+        say("This processor only emulates bfloat16: --dtype float32 is several times as fast")
+    say(f"Loading {args.model} in {dtype} on {device()} (the first use downloads it)")
     with loading(f"--model {args.model}"):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             args.model,
-            dtype=getattr(torch, args.dtype),
+            dtype=getattr(torch, dtype),
+            device_map=device(),  # so that no whole copy passes through main memory
             trust_remote_code=False,
             output_loading_info=True,
         )
         model, report = loaded
         if report["missing_keys"]:  # Transformers would fill them with noise
             raise ValueError(f"its files lack the weight {min(report['missing_keys'])}")
-    model = model.to(device()).eval().requires_grad_(False)
+    model = prepare(model, args)
+    return _with_adapter(model, args.init_adapter) if args.init_adapter else model
+
+
+def prepare(model: Model, args: argparse.Namespace) -> Model:
+    """Freeze a stock model, switch it to the fast path, and fit it to the memory that is there."""
+    model = model.eval().requires_grad_(False)
     if reason := use_fast_path(model):
         say(f"Taking the padded path, which is slower: {reason}")
+    if args.gradient_checkpointing:  # Transformers' own switch needs training mode, so dropout
+        for layer in _layers(model)[:-1]:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    args.micro_batch_tokens = args.micro_batch_tokens or token_budget(model, args, *_memory())
     return model
+
+
+def _memory() -> tuple[float, int]:
+    """This process's bytes, and the micro-batch beyond which its device gains no speed."""
+    if device().type == "cuda":
+        return torch.cuda.get_device_properties(device()).total_memory, 8192
+    return psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 2048
+
+
+def token_budget(model: Model, args: argparse.Namespace, memory: float, most: int) -> int:
+    """The tokens of a micro-batch that fit beside the weights, in training and in decoding.
+
+    It goes by total memory, not free memory, so that a resumed run rounds as the first did.
+    """
+    config, size = model.config.get_text_config(), model.dtype.itemsize
+    width, layers = config.hidden_size, config.num_hidden_layers
+    inner = getattr(config, "intermediate_size", None) or 4 * width
+    # For its backward pass a layer keeps, per token: in float32 the inputs of two norms and two
+    # LoRA matrices; queries, keys, values and their result; and three feed-forward vectors.
+    layer = 4 * 4 * width + size * (4 * width + 3 * inner)
+    kept = 2 * layer + layers * size * width if args.gradient_checkpointing else layers * layer
+    cache = _DECODING_FACTOR * size * (2 * layers * width + 4 * width + 3 * inner)
+    weights = model.get_memory_footprint() * (1 if args.lora_rank else 7)  # Adam, and copies
+    tokens = (0.85 * memory - weights) / max(kept + 12 * config.vocab_size, cache)
+    return min(max(int(tokens) // 256 * 256, 256), most)
+
+
+def _check_adapter(args: argparse.Namespace) -> None:
+    path = Path(args.init_adapter, "adapter_config.json")
+    with loading(f"--init-adapter {args.init_adapter}", "give the folder of a PEFT LoRA adapter"):
+        config = json.loads(path.read_text(encoding="utf-8"))
+        if config.get("peft_type") != "LORA" or config.get("alora_invocation_tokens"):
+            raise ValueError(f"{path} describes another kind of adapter")
+    if args.lora_rank == 0:
+        raise InputError("--init-adapter trains that adapter alone; leave out --lora-rank 0")
+
+
+def _with_adapter(model: Model, folder: str | Path) -> Model:
+    fix = "restore its files, or give the --model that it was trained on"
+    with loading(f"the adapter {folder}", fix), warnings.catch_warnings():
+        warnings.filterwarnings("error", "Found missing adapter keys")  # else they stay untrained
+        return PeftModel.from_pretrained(model, str(folder), is_trainable=True).eval()
 
 
 @contextmanager
@@ -121,6 +205,8 @@ def loading(what: str, fix: str = _MODEL_FIX) -> Iterator[None]:
         yield
     except Exception as error:  # the hub, safetensors and tokenizers share no base class
         cause = str(error).strip().split("\n")[0].rstrip(".")
+        if re.search("connect|network|offline|timed out", cause, re.IGNORECASE):
+            fix = "check the network, or give --model a folder"
         raise InputError(f"cannot load {what}: {cause}; {fix}") from None
 
 
@@ -130,6 +216,10 @@ def device() -> torch.device:
         return torch.device("cpu")
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every shape
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+
+
+def _cpu_has_bfloat16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
 def _unwrapped(model: Model) -> Model:
@@ -154,6 +244,13 @@ def lora_targets(model: Model) -> dict[str, Any]:
 
 
 # The trainable weights as one vector
+
+
+def make_trainable(model: Model, lora: LoraConfig) -> Model:
+    """The model with this LoRA, unless it has an --init-adapter. Rank 0 frees all its weights."""
+    if isinstance(model, PeftModel):
+        return model
+    return get_peft_model(model, lora) if lora.r else model.requires_grad_(True)
 
 
 def flatten_trainable(parameters: Iterable[nn.Parameter]) -> tuple[Tensor, Tensor]:
@@ -210,19 +307,26 @@ def _group_by_length(lengths: Sequence[int], max_tokens: int) -> list[list[int]]
 
 def answer_loss(model: Model, batch: Sequence[Example], soft: Tensor | None = None) -> Tensor:
     """Cross-entropy, summed over each answer and its end-of-text token."""
-    model = _unwrapped(model)
-    rows = [example.ids[:-1] for example in batch]
+    return token_losses(model, batch, soft).sum()
+
+
+def token_losses(
+    model: Model, batch: Sequence[Example], soft: Tensor | None = None, prefix: Prefix | None = None
+) -> Tensor:
+    """The cross-entropy of each example's answer tokens in turn."""
+    model, known = _unwrapped(model), prefix.length if prefix else 0
+    rows = [example.ids[known:-1] for example in batch]
     # Position i predicts token i + 1, so a prompt's last token predicts the answer's first.
-    starts = [len(example.prompt_ids) - 1 for example in batch]
+    starts = [len(example.prompt_ids) - known - 1 for example in batch]
     if is_fast(model):
-        layout = _pack(rows, model.device)
+        layout = _pack(rows, model.device, prefix)
         keep = torch.cat([path[start:] for path, start in zip(layout.paths, starts, strict=True)])
-        logits = model(**layout.inputs(model, soft), logits_to_keep=keep).logits[0]
+        logits = _logits_at(model, layout.inputs(model, soft), keep)
     else:
         padded = model(**_padded_inputs(model, rows, soft), use_cache=False).logits
         logits = torch.cat([padded[i, starts[i] : len(row)] for i, row in enumerate(rows)])
     targets = torch.tensor([t for example in batch for t in example.answer_ids])
-    return F.cross_entropy(logits.float(), targets.to(logits.device), reduction="sum")
+    return F.cross_entropy(logits.float(), targets.to(logits.device), reduction="none")
 
 
 def hidden_states(model: Model, batch: Sequence[Example], soft: Tensor | None = None) -> Tensor:
@@ -264,6 +368,14 @@ def _padded_inputs(
 
 
 @dataclass
+class Prefix:
+    """The keys and values of tokens that were read before, [tokens, heads, width] a layer."""
+
+    length: int = 0
+    layers: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+
+@dataclass
 class _Packed:
     """Sequences as a tree of tokens, laid out in one row: a shared prefix is there once."""
 
@@ -271,8 +383,9 @@ class _Packed:
     positions: Tensor
     paths: list[Tensor]  # per sequence, where each of its tokens lies in the row
     added: list[int]  # per sequence, how many tokens it added to the row: its last ones
-    masks: list[Tensor | None]
-    cache: _Cache | None = None
+    masks: list[list[Tensor]]  # per sequence and block of its added tokens, the keys that they see
+    prefix: Prefix  # stands before every sequence
+    store: Callable[[nn.Module, Tensor, Tensor], object] | None = None  # takes keys and values
 
     def inputs(self, model: Model, soft: Tensor | None) -> dict[str, Any]:
         return _one_row(model, self.ids, self.positions, soft, self.attend)
@@ -281,38 +394,66 @@ class _Packed:
         """Each sequence's added tokens attend to that sequence. Shapes: [tokens, heads, width]."""
         index, lengths = torch.cat(self.paths), [len(path) for path in self.paths]
         k, v = k.index_select(0, index), v.index_select(0, index)
-        if self.cache:
-            self.cache.fill(layer, k, v)
-        if q.is_cuda:  # CUDA's kernel for masks cannot share a key head among query heads
-            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        if self.store:
+            self.store(layer, k, v)
         outputs = []
         pieces = zip(q.split(self.added), k.split(lengths), v.split(lengths), strict=True)
-        for piece, mask in zip(pieces, self.masks, strict=True):
-            if len(piece[0]):  # a repeat of an earlier sequence adds nothing
-                query, key, value = (x.transpose(0, 1)[None] for x in piece)
+        for (q, k, v), masks in zip(pieces, self.masks, strict=True):
+            if earlier := self.prefix.layers.get(layer):
+                k, v = torch.cat([earlier[0], k]), torch.cat([earlier[1], v])
+            if q.is_cuda:  # CUDA's kernel for masks cannot share a key head among query heads
+                k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+            for block, mask in zip(q.split([len(mask) for mask in masks]), masks, strict=True):
+                seen = block, k[: mask.shape[1]], v[: mask.shape[1]]
+                query, key, value = (x.transpose(0, 1)[None] for x in seen)
                 output = F.scaled_dot_product_attention(
-                    query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True
+                    query, key, value, mask, scale=scale, enable_gqa=True
                 )
                 outputs.append(output[0].transpose(0, 1))
         return torch.cat(outputs)
 
 
-def _pack(rows: Sequence[_Ids], device: torch.device) -> _Packed:
+def _pack(rows: Sequence[_Ids], device: torch.device, prefix: Prefix | None = None) -> _Packed:
     places: dict[tuple[int, int], int] = {}  # (place of the token before, token) -> place
     positions: list[int] = []
-    paths, added, masks = [], [], []
+    prefix, paths, added, masks = prefix or Prefix(), [], [], []
+    # A kernel scores masked keys too, so a CPU gains from short blocks, each with only its keys.
+    block = 128 if device.type == "cpu" else 2048
     for row in rows:
         path, before = [-1], len(places)
         for token in row:
             path.append(places.setdefault((path[-1], token), len(places)))
-        shared = len(row) - (len(places) - before)
-        positions += range(shared, len(row))
+        length, new = prefix.length + len(row), len(places) - before
+        positions += range(length - new, length)
         paths.append(torch.tensor(path[1:], device=device))
-        added.append(len(row) - shared)
-        visible = torch.ones(added[-1], len(row), dtype=torch.bool, device=device).tril(shared)
-        masks.append(visible if shared else None)
+        added.append(new)
+        edges = pairwise([*range(length - new, length, block), length])
+        masks.append(
+            [torch.ones(b - a, b, dtype=torch.bool, device=device).tril(a) for a, b in edges]
+        )
     ids = torch.tensor([token for _, token in places], device=device)
-    return _Packed(ids, torch.tensor(positions, device=device), paths, added, masks)
+    return _Packed(ids, torch.tensor(positions, device=device), paths, added, masks, prefix)
+
+
+def _logits_at(model: Model, inputs: dict[str, Any], keep: Tensor) -> Tensor:
+    """The logits at these places of the row. No other place needs the last feed-forward block."""
+    places, order = keep.unique(return_inverse=True)
+    length, block = inputs["position_ids"].shape[1], getattr(_layers(model)[-1], "mlp", None)
+
+    def widen(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+        return output.new_zeros(1, length, output.shape[2]).index_copy(1, places, output)
+
+    with ExitStack() as hooks:
+        if block and (hasattr(block, "down_proj") or hasattr(block, "c_proj")):
+            hooks.enter_context(block.register_forward_pre_hook(lambda _, xs: xs[0][:, places]))
+            hooks.enter_context(block.register_forward_hook(widen))
+        logits = model(**inputs, logits_to_keep=places).logits[0]
+    return logits if torch.equal(places, keep) else logits.index_select(0, order)
+
+
+def _layers(model: Model) -> nn.ModuleList:
+    """The stack of decoder layers."""
+    return next(module for module in model.modules() if isinstance(module, nn.ModuleList))
 
 
 def _one_row(
@@ -371,7 +512,7 @@ def use_fast_path(model: Model) -> str | None:
     try:
         model.set_attn_implementation("packed")
         inputs = _one_row(model, layout.ids, layout.positions, None, attend)
-        logits = model(**inputs, logits_to_keep=torch.cat(layout.paths)).logits[0].float()
+        logits = _logits_at(model, inputs, torch.cat(layout.paths)).float()
         error = (logits - torch.cat(expected)).norm() / logits.norm()
         is_exact = error < (1e-4 if model.dtype == torch.float32 else 5e-2)
         if is_exact and len(layers) == len(set(layers)) == config.num_hidden_layers:
@@ -388,10 +529,38 @@ def use_fast_path(model: Model) -> str | None:
 # Decoding
 
 
+@torch.no_grad()
+def prefixed_batches(
+    model: Model, examples: Sequence[Example], room: int, max_tokens: int, soft: Tensor | None
+) -> Iterator[tuple[list[int], Prefix]]:
+    """Groups of indices, each with what all prompts start with, which is read just once.
+
+    A row counts against `max_tokens` with the rest of its prompt, and `room` for an answer.
+    """
+    model, families = _unwrapped(model), defaultdict(list)
+    for i, example in enumerate(examples):  # another soft prompt changes all that follows it
+        families[tuple(takewhile(lambda token: token < 0, example.prompt_ids))].append(i)
+    for family in families.values():
+        prompts = [examples[i].prompt_ids for i in family]
+        common = os.path.commonprefix([prompt[:-1] for prompt in prompts])
+        prefix = _read_prefix(model, common, soft) if common and is_fast(model) else Prefix()
+        lengths = [len(prompt) - prefix.length + room for prompt in prompts]
+        for group in _group_by_length(lengths, max_tokens):
+            yield [family[i] for i in group], prefix
+
+
+def _read_prefix(model: Model, ids: _Ids, soft: Tensor | None) -> Prefix:
+    layout, prefix = _pack([ids], model.device), Prefix(len(ids))
+    layout.store = lambda layer, k, v: prefix.layers.update({layer: (k, v)})
+    model.base_model(**layout.inputs(model, soft))
+    return prefix
+
+
 @dataclass
 class _Cache:
     """Keys and values, [rows, heads, columns, width] a layer. All prompts end at one column."""
 
+    prefix: Prefix  # held once for all rows
     visible: Tensor  # [rows, columns], false left of each prompt
     used: int  # columns so far
     layers: dict[nn.Module, list[Tensor]] = field(default_factory=dict)
@@ -403,19 +572,19 @@ class _Cache:
             store.transpose(1, 2)[:, : self.used][self.visible[:, : self.used]] = x
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        """One new token a row attends to its row."""
-        keys, values = (store[:, :, : self.used] for store in self.layers[layer])
+        """One new token a row attends to the prefix and to its row."""
+        keys, values = (store[: len(q), :, : self.used] for store in self.layers[layer])
         keys[:, :, -1], values[:, :, -1] = k, v
-        grouped = q.unflatten(1, (k.shape[1], -1))  # the query heads of a key head, as a sequence
-        mask = self.visible[:, None, None, : self.used]
-        return F.scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).flatten(
-            1, 2
-        )
+        first_keys, first_values = self.prefix.layers.get(layer, (k[:0], v[:0]))
+        q = q.unflatten(1, (k.shape[1], -1)) * (scale or q.shape[2] ** -0.5)  # by key head
+        own = (q @ keys.mT).where(self.visible[: len(q), None, None, : self.used], -math.inf)
+        weights = torch.cat([own, torch.einsum("rhqw,thw->rhqt", q, first_keys)], -1).softmax(-1)
+        own, first = weights.split([self.used, self.prefix.length], -1)
+        return (own @ values + torch.einsum("rhqt,thw->rhqw", first, first_values)).flatten(1, 2)
 
-    def keep(self, rows: Tensor) -> None:
-        self.visible = self.visible[rows]
-        for stores in self.layers.values():
-            stores[:] = [store[rows] for store in stores]
+    def move(self, row: int, to: int) -> None:
+        for store in [self.visible, *chain(*self.layers.values())]:
+            store[to] = store[row]
 
 
 @torch.no_grad()
@@ -425,44 +594,64 @@ def generate(
     args: argparse.Namespace,
     examples: Sequence[Example],
     soft: Tensor | None = None,
+    settled: _Settled = None,
 ) -> Iterator[tuple[int, str]]:
-    """Decode greedily. Yields each example's index and its text, batch by batch."""
-    model, limit = _unwrapped(model), args.max_answer_tokens
-    decode = _decode_packed if is_fast(model) else _decode_padded
-    lengths = [len(example.prompt_ids) + limit for example in examples]
-    # Decoding keeps a token's keys and values alone: far less than a backward pass needs.
-    for group in _group_by_length(lengths, 8 * args.micro_batch_tokens):
-        prompts = [examples[i].prompt_ids for i in group]
-        answers = decode(model, prompts, limit, tokenizer.eos_token_id, soft)
-        for i, answer in zip(group, answers, strict=True):
-            yield i, str(tokenizer.decode(answer, skip_special_tokens=True)).strip()
+    """Decode greedily. Yields each example's index and its text, batch by batch.
+
+    A row stops early, with that text, once `settled` finds in it all that will be read.
+    """
+    model, limit, end = _unwrapped(model), args.max_answer_tokens, tokenizer.eos_token_id
+
+    def text_of(answer: list[int]) -> str:
+        return str(tokenizer.decode([t for t in answer if t != end], skip_special_tokens=True))
+
+    def is_done(answer: list[int]) -> bool:
+        is_over = answer[-1] == end or len(answer) == limit
+        return is_over or (settled is not None and settled(text_of(answer)) is not None)
+
+    budget = _DECODING_FACTOR * args.micro_batch_tokens
+    for group, prefix in prefixed_batches(model, examples, limit, budget, soft):
+        prompts = [examples[i].prompt_ids[prefix.length :] for i in group]
+        if is_fast(model):
+            answers = _decode_packed(model, prefix, prompts, limit, is_done, soft)
+        else:
+            answers = _decode_padded(model, prompts, limit, end, soft)
+        for i, text in zip(group, map(text_of, answers), strict=True):
+            part = settled(text) if settled else None
+            yield i, (text if part is None else part).strip()
 
 
 def _decode_packed(
-    model: Model, prompts: Sequence[_Ids], limit: int, end: int, soft: Tensor | None
+    model: Model,
+    prefix: Prefix,
+    prompts: Sequence[_Ids],
+    limit: int,
+    is_done: Callable[[list[int]], bool],
+    soft: Tensor | None,
 ) -> list[list[int]]:
-    positions = torch.tensor([len(prompt) for prompt in prompts], device=model.device)
+    lengths = torch.tensor([len(prompt) for prompt in prompts], device=model.device)
     longest = max(map(len, prompts))
     columns = torch.arange(longest + limit, device=model.device)
-    layout = _pack(prompts, model.device)
-    layout.cache = cache = _Cache(columns >= longest - positions[:, None], longest)
+    cache = _Cache(prefix, columns >= longest - lengths[:, None], longest)
+    layout = replace(_pack(prompts, model.device, prefix), store=cache.fill)
     last = torch.stack([path[-1] for path in layout.paths])
-    logits = model(**layout.inputs(model, soft), logits_to_keep=last).logits[0]
+    logits = _logits_at(model, layout.inputs(model, soft), last)
     answers: list[list[int]] = [[] for _ in prompts]
-    active = answers
+    active = list(range(len(prompts)))  # the prompt in each row of the cache
     while True:
-        tokens = logits.argmax(-1)
-        if not (going := tokens != end).all():  # a finished row costs nothing more
-            active = [answer for answer, goes in zip(active, going.tolist(), strict=True) if goes]
-            tokens, positions = tokens[going], positions[going]
-            cache.keep(going)
-        for answer, token in zip(active, tokens.tolist(), strict=True):
-            answer.append(token)
-        if not active or len(active[0]) == limit:
+        for i, token in zip(active, logits.argmax(-1).tolist(), strict=True):
+            answers[i].append(token)
+        for row in reversed(range(len(active))):
+            if is_done(answers[active[row]]):  # the last row takes its place
+                cache.move(len(active) - 1, to=row)
+                active[row] = active[-1]
+                active.pop()
+        if not active:
             return answers
         cache.used += 1
+        tokens = lengths.new_tensor([answers[i][-1] for i in active])
+        positions = prefix.length + lengths[active] + len(answers[active[0]]) - 1
         logits = model(**_one_row(model, tokens, positions, None, cache.attend)).logits[0]
-        positions = positions + 1
 
 
 def _decode_padded(
@@ -490,20 +679,6 @@ def random_embeddings(model: Model, count: int) -> Tensor:
     return embed(torch.randint(len(embed.weight), (count,)).to(model.device)).float()
 
 
-def generate_from_prompt(
-    model: Model,
-    tokenizer: PreTrainedTokenizerBase,
-    args: argparse.Namespace,
-    soft: Tensor,
-    own: dict[str, Tensor],
-    examples: Sequence[Example],
-) -> Iterator[tuple[int, str]]:
-    """`generate` for one task's examples, behind its `own` soft prompt or else the common one."""
-    soft = own.get(examples[0].task, soft) if examples else soft
-    prompted = [with_soft_prompt(example, range(len(soft))) for example in examples]
-    return generate(model, tokenizer, args, prompted, soft)
-
-
 @dataclass
 class PromptPool:
     prompts: Tensor  # [pool size, tokens, width]
@@ -528,33 +703,64 @@ def with_pool_prompts(batch: Sequence[Example], prompts: Tensor, chosen: Tensor)
     return [with_soft_prompt(example, pick) for example, pick in zip(batch, picks, strict=True)]
 
 
-def generate_from_pool(
-    model: Model,
-    tokenizer: PreTrainedTokenizerBase,
-    args: argparse.Namespace,
-    pool: PromptPool,
-    examples: Sequence[Example],
-) -> Iterator[tuple[int, str]]:
-    """`generate`, with each example behind the prompts that the selector ranks best for it."""
-    prompted: dict[int, Example] = {}
-    for group in _group_by_length([len(e.prompt_ids) for e in examples], args.micro_batch_tokens):
-        batch = [examples[i] for i in group]
-        chosen = (prompt_features(model, batch) @ pool.selector.T).topk(pool.top).indices
-        prompted.update(zip(group, with_pool_prompts(batch, pool.prompts, chosen), strict=True))
-    in_order = [prompted[i] for i in range(len(examples))]
-    return generate(model, tokenizer, args, in_order, pool.prompts.flatten(0, 1))
+# Learners: what a method has after a task, in one of three forms
 
 
-# Saved learners
+@dataclass
+class Learner:
+    """A model, bare or with LoRA; or a frozen one behind a soft prompt, or behind a pool."""
+
+    model: Model
+    prompt: Tensor | None = None
+    own: dict[str, Tensor] = field(default_factory=dict)  # prompts of tasks that have their own
+    pool: PromptPool | None = None
+
+    def prompted(
+        self, examples: Sequence[Example], max_tokens: int
+    ) -> tuple[Sequence[Example], Tensor | None]:
+        """One task's examples behind their soft tokens, and the table that those come from."""
+        if self.pool:
+            chosen = torch.zeros(len(examples), self.pool.top, dtype=torch.long)
+            lengths = [len(example.prompt_ids) for example in examples]
+            for group in _group_by_length(lengths, _DECODING_FACTOR * max_tokens):
+                features = prompt_features(self.model, [examples[i] for i in group])
+                chosen[group] = (features @ self.pool.selector.T).topk(self.pool.top).indices.cpu()
+            prompts = self.pool.prompts
+            return with_pool_prompts(examples, prompts, chosen), prompts.flatten(0, 1)
+        if self.prompt is not None and examples:
+            soft = self.own.get(examples[0].task, self.prompt)
+            return [with_soft_prompt(example, range(len(soft))) for example in examples], soft
+        return examples, None
+
+    def predictor(self, tokenizer: PreTrainedTokenizerBase, args: argparse.Namespace) -> Predict:
+        def predict(
+            examples: Sequence[Example], settled: _Settled = None
+        ) -> Iterator[tuple[int, str]]:
+            examples, soft = self.prompted(examples, args.micro_batch_tokens)
+            settled = None if args.full_text else settled
+            return generate(self.model, tokenizer, args, examples, soft, settled)
+
+        return predict
 
 
 def save_adapter(model: Model, folder: Path) -> None:
-    """Write the LoRA weights for `PeftModel.from_pretrained`."""
-    model.save_pretrained(str(folder), save_embedding_layers=False)
+    """Write the LoRA weights for PEFT's `from_pretrained`, or at rank 0 the whole model."""
+    if not isinstance(model, PeftModel):
+        weights = model.state_dict()  # views of one vector, which safetensors would not take
+        copies = {w.data_ptr(): w.to("cpu", copy=True) for w in weights.values()}  # ties stay tied
+        weights = {name: copies[weight.data_ptr()] for name, weight in weights.items()}
+        model.save_pretrained(folder, state_dict=weights)
+        tokenizer = AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False)
+        tokenizer.save_pretrained(folder)
+        return
+    embeddings = model.get_input_embeddings(), model.get_output_embeddings()
+    has_own = any(hasattr(layer, "base_layer") for layer in embeddings)  # an --init-adapter may
+    model.save_pretrained(str(folder), save_embedding_layers=has_own)
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
     path = folder / "adapter_config.json"
     config = json.loads(path.read_text(encoding="utf-8"))
-    config["target_modules"].sort()  # a set, whose order differs from process to process
+    if isinstance(config["target_modules"], list):
+        config["target_modules"].sort()  # a set, whose order differs from process to process
     path.write_text(json.dumps(config, indent=2, sort_keys=True), encoding="utf-8")
 
 
@@ -580,32 +786,30 @@ def save_pool(pool: PromptPool, folder: Path) -> None:
     save_file(selector, folder / "selector.safetensors")
 
 
-def load_predictor(
-    args: argparse.Namespace,
-    tasks: Sequence[Task],
-    tokenizer: PreTrainedTokenizerBase,
-    folder: Path | None,
-) -> Predict:
-    """`generate` for the learner in a folder, whatever method saved it, or for the base model."""
+def load_learner(args: argparse.Namespace, tasks: Sequence[Task], folder: Path | None) -> Learner:
+    """The learner in a folder, whatever method saved it, or else the model that a run starts as.
+
+    As with `load_model`, `args` ends up describing what was loaded.
+    """
     if folder is None:
-        return partial(generate, load_model(args, tasks), tokenizer, args)
+        return Learner(load_model(args, tasks))
+    args.init_adapter = None  # the saved learner has taken its place
+    if (folder / "config.json").exists():
+        args.model = str(folder)
+        return Learner(load_model(args, tasks))
     if (selector := folder / "selector.safetensors").exists():
-        prompts = _read_tensors(folder / "prompts.safetensors")["prompts"]
-        ranking = _read_tensors(selector)
+        prompts = read_tensors(folder / "prompts.safetensors")["prompts"]
+        ranking = read_tensors(selector)
         pool = PromptPool(prompts, ranking["weight"], int(ranking["top"]))
-        model = load_model(args, tasks, pool.top * prompts.shape[1])
-        return partial(generate_from_pool, model, tokenizer, args, pool)
-    soft = _read_tensors(folder / "adapter_model.safetensors").get("prompt_embeddings")
-    if soft is not None:
+        return Learner(load_model(args, tasks, pool.top * prompts.shape[1]), pool=pool)
+    prompt = read_tensors(folder / "adapter_model.safetensors").get("prompt_embeddings")
+    if prompt is not None:
         paths = folder.glob("tasks/*/adapter_model.safetensors")
-        own = {path.parent.name: _read_tensors(path)["prompt_embeddings"] for path in paths}
-        model = load_model(args, tasks, len(soft))
-        return partial(generate_from_prompt, model, tokenizer, args, soft, own)
-    model = load_model(args, tasks)
-    with loading(str(folder), "restore its files, or give the --model that it was trained on"):
-        return partial(generate, PeftModel.from_pretrained(model, str(folder)), tokenizer, args)
+        own = {path.parent.name: read_tensors(path)["prompt_embeddings"] for path in paths}
+        return Learner(load_model(args, tasks, len(prompt)), prompt, own)
+    return Learner(_with_adapter(load_model(args, tasks), folder))
 
 
-def _read_tensors(path: Path) -> dict[str, Tensor]:
+def read_tensors(path: Path) -> dict[str, Tensor]:
     with loading(str(path), "restore the file"):
         return load_file(path, str(device()))

@@ -1,9 +1,12 @@
 """Turn files into examples, and decide which examples a step gets.
 
-    python data_prep.py demo --out DIR    write the generated demo stream, as a layout to copy
+    python data_prep.py check --data DIR           what a run would read there, as JSON
+    python data_prep.py demo --out DIR             write the generated demo stream, as a model
+    python data_prep.py download NAME --out DIR    fetch a published data set
+    python data_prep.py paper --trace DIR --medmcqa FILE --jecqa FILE --out DIR
 
-A data folder holds one folder per task, each with `train`, `test` and perhaps `eval` as .json,
-.jsonl, .csv or .tsv, with the fields `prompt` and `answer`. See docs/data.md.
+A data folder holds one folder per task, each with `train` and perhaps `test` and `eval` as .json,
+.jsonl, .csv, .tsv or .parquet, with a prompt and an answer in each row. See docs/data.md.
 """
 
 from __future__ import annotations
@@ -20,7 +23,7 @@ import os
 import random
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set, Sized
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _Item = TypeVar("_Item")
+Row = dict[str, Any]
 Seed = tuple[int | str, ...]  # names one random choice, such as (args.seed, task, step)
 
 METRIC_NAMES = ("choice", "exact", "rouge-l", "sari", "edit")
@@ -58,6 +62,7 @@ class Example:
     answer: str
     source: str = ""  # the text that SARI compares with, where that is not the prompt
     task: str = ""
+    turns: tuple[tuple[str, str], ...] = ()  # a chat's roles and texts, which `prompt` spells out
     prompt_ids: tuple[int, ...] = ()
     answer_ids: tuple[int, ...] = ()  # ends with the end-of-text token
 
@@ -79,7 +84,10 @@ class Task:
 
 
 class InputError(Exception):
-    """A fault that the user can mend. Its text names the place and the fix."""
+    """A fault that the user can mend. Its text names the place and the fix, in one line."""
+
+    def __str__(self) -> str:
+        return " ".join(super().__str__().splitlines())
 
 
 class FlagParser(argparse.ArgumentParser):
@@ -121,11 +129,19 @@ def say(message: str) -> None:
         print(message, file=sys.stderr, flush=True)
 
 
+def add_field_flags(add: Callable[..., object]) -> None:
+    add("--prompt-field", nargs="+", metavar="NAME", help="joined by line breaks (default: found)")
+    add("--answer-field", metavar="NAME", help="(default: found by its name)")
+
+
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("data").add_argument
     count, natural = bounded(int, 1), bounded(int, 0)
     add("--data", metavar="DIR", help="one folder per task (default: the generated demo stream)")
     add("--tasks", nargs="+", metavar="NAME[:METRIC]", help="in order (default: all, by name)")
+    add("--already-learned", nargs="+", metavar="NAME", help="score and remember, but do not train")
+    add_field_flags(add)
+    add("--chat-template", action="store_true", help="wrap prompts in the model's own template")
     add("--split", choices=["test", "eval"], default="test", help="score on this; tune on eval")
     add("--max-train", type=count, help="training examples per task (default: all)")
     add("--max-test", type=count, help="scored examples per task (default: all)")
@@ -177,7 +193,9 @@ def answer_count(examples: Sequence[Example]) -> int:
 
 # Files to rows
 
-_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv")
+MAX_ROW_CHARACTERS, MAX_ROW_DEPTH = 2_000_000, 32
+_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet")
+_TWICE = object()  # the value of a field that a row names twice
 
 
 def read_text(path: Path) -> str:
@@ -201,39 +219,95 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path}, line {line}: not readable text; save it as UTF-8") from None
 
 
-def read_rows(
-    path: Path, required: Sequence[str], optional: Sequence[str] = ()
-) -> Iterator[tuple[str, dict[str, str]]]:
-    """Each row of a JSON, JSON Lines, CSV or TSV file: its place, and the named fields as text."""
-    text = read_text(path)
-    is_table = path.suffix.lower() in (".csv", ".tsv")
-    # Numbers keep their spelling, and a row as a tuple of pairs keeps a repeated key in sight.
-    literal: dict[str, Any] = {"parse_int": str, "parse_float": str, "object_pairs_hook": tuple}
-    rows = _table_rows(path, text, required) if is_table else json_rows(path, text, **literal)
+def read_records(
+    path: Path, is_header: Callable[[Set[str]], bool], wanted: str, inside: str = ""
+) -> Iterator[tuple[str, Row]]:
+    """Each row of a file, with its place. Names are in lower case, and numbers are text.
+
+    A table starts below the line that `is_header`, which should name `wanted`. In a JSON object the
+    rows may be `inside` a field.
+    """
+    rows: Iterable[tuple[str, Any]]
+    if path.suffix.lower() == ".parquet":
+        rows = _parquet_rows(path)
+    elif path.suffix.lower() in (".csv", ".tsv"):
+        rows = _table_rows(path, read_text(path), is_header, wanted)
+    else:  # numbers keep their spelling
+        text = read_text(path)
+        rows = json_rows(path, text, parse_int=str, parse_float=str, object_pairs_hook=_record)
     for place, row in rows:
-        if not isinstance(row, tuple):
-            raise InputError(f"{place}: write each row as an object with {' and '.join(required)}")
-        fields = {}
-        for name in (*required, *optional):
-            values = [value for key, value in row if key.strip().lower() == name]
-            if len(values) > 1:
-                raise InputError(f"{place}: the field {name!r} is there twice; remove one")
-            if values and values[0] is not None:
-                fields[name] = _as_text(values[0], f"{place}: {name!r}")
-            elif name in required:
-                found = ", ".join(key for key, value in row if value is not None) or "nothing"
-                raise InputError(f"{place}: no {name!r} (found: {found}); add or rename the field")
-        yield place, fields
+        is_wrapper = isinstance(row, dict) and isinstance(row.get(inside), list)
+        for n, inner in enumerate(row[inside] if is_wrapper else [row], 1):
+            where = f"{path}, row {n}" if is_wrapper else place
+            if not isinstance(inner, dict):
+                raise InputError(f"{where}: write each row as an object with {wanted}")
+            if _size(inner, where) > MAX_ROW_CHARACTERS:
+                raise InputError(f"{where}: over {MAX_ROW_CHARACTERS:,} characters; split the row")
+            yield where, inner
 
 
-def _as_text(value: object, place: str) -> str:
+@lru_cache(maxsize=256)
+def _field_name(name: str) -> str:
+    return "_".join(name.lower().split())
+
+
+def _record(pairs: Iterable[tuple[str, Any]]) -> Row:
+    row: Row = {}
+    for key, value in pairs:
+        name = _field_name(key)
+        row[name] = _TWICE if name in row else value
+    return row
+
+
+def _size(value: object, place: str, depth: int = 1) -> int:
+    if not isinstance(value, dict | list):
+        return len(value) if isinstance(value, str) else 1
+    if depth > MAX_ROW_DEPTH:
+        raise InputError(f"{place}: nested too deeply (over {MAX_ROW_DEPTH}); write flat rows")
+    items = value.values() if isinstance(value, dict) else value
+    return 1 + sum(_size(item, place, depth + 1) for item in items)
+
+
+def text_field(row: Row, name: str, place: str) -> str:
+    value = row.get(name)
+    if value is None:
+        found = ", ".join(key for key in row if row[key] is not None)[:200] or "nothing"
+        raise InputError(f"{place}: no {name!r} (found: {found}); add or rename the field")
+    if value is _TWICE:
+        raise InputError(f"{place}: the field {name!r} is there twice; remove one")
     if isinstance(value, bool):
         return str(value).lower()
+    if isinstance(value, int | float) and math.isfinite(value):  # from Parquet
+        return str(value)
     if not isinstance(value, str):
-        raise InputError(f"{place} is a list, an object or NaN; write it as text")
+        raise InputError(f"{place}: {name!r} is a list, an object or NaN; write it as text")
     if re.search("[\ud800-\udfff]", value):
-        raise InputError(f"{place} holds half of a Unicode pair (\\ud800 to \\udfff); remove it")
+        raise InputError(f"{place}: {name!r} holds half of a Unicode pair (\\ud800); remove it")
     return value
+
+
+def read_rows(
+    path: Path, required: Sequence[str], optional: Sequence[str] = (), inside: str = ""
+) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each row of a file: its place, and the named fields as text."""
+    for place, row in read_records(path, set(required).issubset, " and ".join(required), inside):
+        names = [*required, *(name for name in optional if row.get(name) is not None)]
+        yield place, {name: text_field(row, name, place) for name in names}
+
+
+def _parquet_rows(path: Path) -> Iterator[tuple[str, Row]]:
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise InputError(f"{path} needs the parquet extra: pip install pyarrow") from None
+    try:
+        batches = pyarrow.parquet.ParquetFile(path).iter_batches(256)
+        tables = ((b.schema.names, [column.to_pylist() for column in b]) for b in batches)
+        rows = (zip(names, row) for names, columns in tables for row in zip(*columns))  # noqa: B905
+        yield from ((f"{path}, row {n}", _record(row)) for n, row in enumerate(rows, 1))
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        cause = " ".join(str(error).split())[:100]
+        raise InputError(f"{path} is no readable Parquet ({cause}); save it again") from None
 
 
 def json_rows(path: Path, text: str, line: int = 1, **options: Any) -> Iterator[tuple[str, Any]]:
@@ -256,20 +330,22 @@ def json_rows(path: Path, text: str, line: int = 1, **options: Any) -> Iterator[
             yield f"{path}, line {line}", value
 
 
-def _table_rows(path: Path, text: str, required: Sequence[str]) -> Iterator[tuple[str, Any]]:
-    """Read the rows under the header: the first line that names every required field."""
+def _table_rows(
+    path: Path, text: str, is_header: Callable[[Set[str]], bool], wanted: str
+) -> Iterator[tuple[str, Row]]:
     csv.field_size_limit(2**31 - 1)
     lines = io.StringIO(text).readlines()
     for (start, line), delimiter in itertools.product(enumerate(lines[:20]), ",\t;|"):
-        header = [name.strip().lower() for name in next(csv.reader([line], delimiter=delimiter))]
-        if set(required) <= set(header):
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        if is_header(set(header := [_field_name(name) for name in cells])):
             for number, cells in _split_cells(path, lines, start + 1, delimiter, len(header)):
-                if [cell.strip().lower() for cell in cells] != header:  # joined files repeat it
-                    yield f"{path}, line {number}", tuple(zip(header, cells, strict=True))
+                # Files that were joined repeat the header.
+                if any(_field_name(c[:99]) != name for c, name in zip(cells, header, strict=True)):
+                    yield f"{path}, line {number}", _record(zip(header, cells, strict=True))
             return
     if text.strip():
-        names, first = " and ".join(required), text.strip().split("\n")[0][:80]
-        raise InputError(f"{path}: no header names {names} (it starts {first!r}); add one")
+        first = text.strip().split("\n")[0][:80]
+        raise InputError(f"{path}: no header names {wanted} (it starts {first!r}); add one")
 
 
 def _split_cells(
@@ -328,7 +404,99 @@ def read_matrix(path: Path) -> list[list[float | None]]:
     return R
 
 
-# Rows to tasks
+# Rows to examples
+
+# Names that a prompt goes by. The fields of one entry are joined, in that order.
+PROMPT_FIELDS = [
+    ("prompt",), ("messages",), ("instruction",), ("instruction", "input"),
+    ("instruction", "context"), ("question",), ("context", "question"), ("text",), ("input",),
+]  # fmt: skip
+ANSWER_FIELDS = ["answer", "output", "completion", "response", "target", "label"]
+# A row with one of these has more to its prompt than an entry above would take.
+_PROMPT_PARTS = {"system", "passage", "choices", "options", *itertools.chain(*PROMPT_FIELDS)}
+
+
+def read_examples(
+    path: Path, task: str = "", prompt_fields: Sequence[str] = (), answer_field: str = ""
+) -> list[Example]:
+    """A file's examples. Fields that are not named are found by the usual names."""
+    named = [_field_name(name) for name in prompt_fields], _field_name(answer_field)
+
+    def is_header(names: Set[str]) -> bool:
+        has_prompt = names >= set(named[0]) if named[0] else not names.isdisjoint(_PROMPT_PARTS)
+        return has_prompt and not names.isdisjoint([named[1]] if named[1] else ANSWER_FIELDS)
+
+    wanted = f"{', '.join(named[0]) or 'prompt'} and {named[1] or 'answer'}"
+    wanted += ", or the fields that --prompt-field and --answer-field give" * (not all(named))
+    records = read_records(path, is_header, wanted, inside="data")
+    if not (examples := [_example(row, place, task, *named) for place, row in records]):
+        raise InputError(f"{path} has no examples; add rows with a prompt and an answer")
+    return examples
+
+
+def _example(row: Row, place: str, task: str, fields: Sequence[str], answer_field: str) -> Example:
+    fields = fields or _prompt_fields(row, place)
+    is_chat = len(fields) == 1 and isinstance(row.get(fields[0]), list)
+    turns = _turns(row, fields[0], place) if is_chat else []
+    if turns and turns[-1][0] == "assistant":
+        answer_field, answer = fields[0], turns.pop()[1]
+    elif (
+        isinstance(row.get(answer_field := answer_field or _answer_field(row, place)), list)
+        and turns
+    ):
+        *earlier, (_, answer) = _turns(row, answer_field, place)
+        turns += earlier
+    else:
+        answer = text_field(row, answer_field, place)
+    if not is_chat:  # a null beside other parts is an empty one, as an instruction's input often is
+        present = [name for name in fields if row.get(name, "") is not None] or fields
+        prompt = "\n".join(filter(str.strip, (text_field(row, name, place) for name in present)))
+    elif [role for role, _ in turns] in ([], ["user"]):
+        prompt, turns = "".join(text for _, text in turns), []
+    else:
+        prompt = "".join(f"{role}: {text}\n" for role, text in turns) + "assistant:"
+    for name, text in ((fields[0], prompt), (answer_field, answer)):
+        if not text.strip():
+            raise InputError(f"{place}: {name!r} is empty; fill it in or remove the row")
+    source = text_field(row, "source", place) if isinstance(row.get("source"), str) else ""
+    return Example(prompt, answer, source, task, tuple(turns))
+
+
+def _prompt_fields(row: Row, place: str) -> Sequence[str]:
+    if "prompt" in row and ("answer" in row or "messages" not in row):
+        return ["prompt"]
+    # Beside a chat or an instruction, these two are the same example over again.
+    repeats = {"prompt", "text"} if row.keys() & {"messages", "instruction"} else set()
+    parts = [name for name in row if name in _PROMPT_PARTS and name not in repeats]
+    for fields in PROMPT_FIELDS:
+        if set(fields) == set(parts):
+            return fields
+    cause = f"it is unclear how {', '.join(parts)} make a prompt" if parts else "no 'prompt'"
+    found = ", ".join(row)[:200] or "nothing"
+    raise InputError(f"{place}: {cause} (found: {found}); name its fields with --prompt-field")
+
+
+def _answer_field(row: Row, place: str) -> str:
+    names = [name for name in ANSWER_FIELDS if name in row]
+    if len(names) == 1 or "answer" in names:
+        return names[0]
+    cause = f"{' or '.join(names)} could be the answer" if names else "no 'answer'"
+    raise InputError(f"{place}: {cause} (found: {', '.join(row)[:200]}); pass --answer-field")
+
+
+def _turns(row: Row, name: str, place: str) -> list[tuple[str, str]]:
+    if not row[name] or not all(isinstance(turn, dict) for turn in row[name]):
+        raise InputError(f"{place}: {name!r} is a list; write text, or turns with role and content")
+    return [(text_field(t, "role", place), text_field(t, "content", place)) for t in row[name]]
+
+
+# Examples to tasks
+
+
+def task_name(spec: str) -> str:
+    """The name in a NAME or a NAME:METRIC."""
+    name, _, metric = spec.rpartition(":")
+    return name if name and metric in METRIC_NAMES else spec
 
 
 def read_tasks(args: argparse.Namespace) -> list[Task]:
@@ -339,13 +507,18 @@ def read_tasks(args: argparse.Namespace) -> list[Task]:
         say("Data: the generated demo stream (made-up word lists). Pass --data DIR for your own.")
     else:
         available = _task_folders(Path(args.data))
+    specs, learned = list(args.tasks or available), args.already_learned or []
+    for spec in reversed(learned):  # these come first, whether or not --tasks has them
+        given = [own for own in specs if task_name(own) == task_name(spec)]
+        specs = [max([*given, spec], key=len), *(own for own in specs if own not in given)]
     tasks: list[Task] = []
-    for spec in args.tasks or available:
+    for spec in specs:
         is_bare = spec in available or ":" not in spec
         name, _, metric = (spec, "", "") if is_bare else spec.rpartition(":")
         if name not in available:
+            flag = "--already-learned" if spec in learned else "--tasks"
             where = args.data or "the demo stream (--data DIR gives other data)"
-            raise InputError(f"--tasks: no {name!r} in {where}; choose from {', '.join(available)}")
+            raise InputError(f"{flag}: no {name!r} in {where}; choose from {', '.join(available)}")
         if metric and metric not in METRIC_NAMES:
             raise InputError(f"--tasks {spec}: choose a metric from {', '.join(METRIC_NAMES)}")
         if any(task.name == name for task in tasks):
@@ -361,34 +534,38 @@ def _task_folders(folder: Path) -> list[str]:
         raise InputError(f"--data {folder}: no such folder; {layout}")
     names = [p.name for p in folder.iterdir() if p.is_dir() and not p.name.startswith((".", "__"))]
     if not names:
-        raise InputError(f"--data {folder} holds no task folder; {layout}")
+        is_task = any(folder.glob("train*"))
+        fix = f"pass --data {folder.resolve().parent} --tasks {folder.resolve().name}"
+        raise InputError(f"--data {folder} holds no task folder; {fix if is_task else layout}")
     return sorted(names)
 
 
+def split_files(folder: Path, split: str) -> list[Path]:
+    """A split's file, or its shards as Hugging Face names them, or none."""
+    stem = "(eval|validation|valid|val|dev)" if split == "eval" else split
+    named = [path for path in sorted(folder.iterdir()) if re.match(stem, path.name.lower())]
+    exact = [p for p in named if re.fullmatch(rf"{stem}(-\d+-of-\d+.*)?", p.stem.lower())]
+    files = [path for path in exact if path.suffix.lower() in _SUFFIXES]
+    if named and not files:
+        fix = f"save it as {split} with one of {', '.join(_SUFFIXES)}, or move it away"
+        raise InputError(f"{named[0]} is not a file that a run can read; {fix}")
+    if len(files) > 1 and len({re.sub(r"-\d+-of-\d+[^.]*", "-", p.name) for p in files}) > 1:
+        raise InputError(f"{folder} has both {files[0].name} and {files[-1].name}; keep one")
+    return files
+
+
 def _read_splits(folder: Path, args: argparse.Namespace) -> dict[str, list[Example]]:
-    splits = {}
-    for split in ("train", args.split):
-        names = [split + suffix for suffix in _SUFFIXES]
-        files = sorted(path for path in folder.iterdir() if path.name.lower() in names)
-        if len(files) > 1:
-            raise InputError(f"{folder} has both {files[0].name} and {files[1].name}; keep one")
-        if files:
-            splits[split] = read_examples(files[0], folder.name)
-        elif split != "eval":
-            raise InputError(f"{folder} has no {split} file; add one of {', '.join(names)}")
+    if not split_files(folder, "train"):
+        raise InputError(f"{folder} has no train file; add train.jsonl, or another of {_SUFFIXES}")
+    fields = args.prompt_field or (), args.answer_field or ""
+    splits = {
+        split: [e for path in files for e in read_examples(path, folder.name, *fields)]
+        for split in ("train", args.split)
+        if (files := split_files(folder, split))
+    }
+    if not split_files(folder, "test"):  # also under --split eval, so that tuning never sees it
+        splits["train"], splits["test"] = _hold_out(splits["train"], "test", args.data_seed)
     return splits
-
-
-def read_examples(path: Path, task: str = "") -> list[Example]:
-    examples = []
-    for place, row in read_rows(path, ["prompt", "answer"], ["source"]):
-        for name in ("prompt", "answer"):
-            if not row[name].strip():
-                raise InputError(f"{place}: {name!r} is empty; fill it in or remove the row")
-        examples.append(Example(row["prompt"], row["answer"], row.get("source", ""), task))
-    if not examples:
-        raise InputError(f"{path} has no examples; add rows with a prompt and an answer")
-    return examples
 
 
 def _make_task(
@@ -398,7 +575,7 @@ def _make_task(
     train, test = splits["train"], splits.get(args.split)
     metric = metric or KNOWN_METRICS.get(name) or infer_metric(train)
     if test is None:
-        train, test = _hold_out(train, name, args.data_seed)
+        train, test = _hold_out(train, "eval", args.data_seed)
     if metric == "choice" and (odd := [e for e in test if not stated_letter(e.answer)]):
         fix = f"choose another metric, as in --tasks {name}:exact"
         raise InputError(f"{name}: the answer {odd[0].answer[:40]!r} is no option letter; {fix}")
@@ -412,8 +589,10 @@ def _make_task(
 
 def _digest(examples: Sequence[Example]) -> str:
     """A digest of the content, which survives saving the file in another format."""
-    rows = [[example.prompt, example.answer, example.source] for example in examples]
-    return hashlib.sha256(json.dumps(rows).encode()).hexdigest()
+    digest = hashlib.sha256()
+    for example in examples:
+        digest.update(json.dumps([example.prompt, example.answer, example.source]).encode())
+    return digest.hexdigest()
 
 
 def _sample(examples: list[Example], limit: int | None, seed: Seed) -> list[Example]:
@@ -421,13 +600,13 @@ def _sample(examples: list[Example], limit: int | None, seed: Seed) -> list[Exam
     return [examples[i] for i in sorted(_shuffled_range(len(examples), seed)[:limit])]
 
 
-def _hold_out(train: list[Example], name: str, seed: int) -> tuple[list[Example], list[Example]]:
+def _hold_out(train: list[Example], split: str, seed: int) -> tuple[list[Example], list[Example]]:
     """Split off a tenth of the prompts, so that a repeated prompt stays on one side."""
-    prompts = list(dict.fromkeys(example.prompt for example in train))
+    name, prompts = train[0].task, list(dict.fromkeys(example.prompt for example in train))
     if len(prompts) < 2:
-        raise InputError(f"{name}: too few prompts in train to hold any out; add an eval file")
+        raise InputError(f"{name}: too few prompts in train to hold any out; add a {split} file")
     held = set(draw_fraction(prompts, 0.1, (seed, name, "hold-out")))
-    say(f"{name}: no eval file, so {len(held)} of its {len(prompts)} prompts are held out")
+    say(f"{name}: no {split} file, so {len(held)} of its {len(prompts)} prompts are held out")
     return [e for e in train if e.prompt not in held], [e for e in train if e.prompt in held]
 
 
@@ -441,6 +620,13 @@ def stated_letter(text: str) -> str | None:
     letter = r"[\W_]*(?![AI] +(?!because\b|is\b)[a-z])([A-Z])(?![A-Za-z0-9]|['’.\-][A-Za-z])"
     found = re.match(letter, first_line) or re.search(cue + letter, text.strip())
     return found[1] if found else None
+
+
+def settled_text(metric: str, text: str) -> str | None:
+    """The first line of a growing prediction, once nothing after it can change the score."""
+    line, newline, _ = text.lstrip().partition("\n")
+    is_read = newline and (metric == "exact" or (metric == "choice" and stated_letter(line)))
+    return line if is_read else None
 
 
 def infer_metric(examples: Sequence[Example]) -> str:
@@ -466,14 +652,18 @@ def tokenize(
         examples = task.train + task.test
         # Prompt and answer are tokenised apart, so that training sees the prompt tokens that
         # decoding sees. A space joins them unless the prompt ends in white space.
-        prompts = _encode(tokenizer, [e.prompt for e in examples])
-        spaced = [" " * (not e.prompt[-1].isspace()) + e.answer.strip() for e in examples]
-        answers = _encode(tokenizer, spaced)
-        start, end = _start_tokens(tokenizer), tokenizer.eos_token_id
+        if args.chat_template:
+            start, (texts, prompts) = [], zip(*(_chat(tokenizer, e) for e in examples), strict=True)
+        else:
+            start, texts = start_tokens(tokenizer), tuple(example.prompt for example in examples)
+            prompts = tuple(encode(tokenizer, texts))
+        pairs = zip(texts, examples, strict=True)
+        spaced = [" " * (not text[-1].isspace()) + e.answer.strip() for text, e in pairs]
+        answers, end = encode(tokenizer, spaced), tokenizer.eos_token_id
         examples = [
             replace(
                 example,
-                prompt_ids=_cut_middle(start + prompt, args.max_prompt_tokens),
+                prompt_ids=cut_middle(start + prompt, args.max_prompt_tokens),
                 answer_ids=(*answer[: args.max_answer_tokens], end),
             )
             for example, prompt, answer in zip(examples, prompts, answers, strict=True)
@@ -490,11 +680,34 @@ def tokenize(
     return tokenized
 
 
-def _encode(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
+def _chat(tokenizer: PreTrainedTokenizerBase, example: Example) -> tuple[str, list[int]]:
+    """A prompt in the model's template, as text and as tokens.
+
+    The template's control tokens are real. Any in the data hide behind a mark, and return as text.
+    """
+    signs = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    control = re.compile("|".join(map(re.escape, ["\uffff", *signs])))
+    turns = example.turns or [("user", example.prompt)]
+    messages = [{"role": role, "content": control.sub("\uffff", text)} for role, text in turns]
+    hidden = iter(
+        encode(tokenizer, [found for _, text in turns for found in control.findall(text)])
+    )
+    try:
+        text = str(
+            tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        )
+    except Exception as error:  # a template raises what it likes
+        cause = f"{example.task}: the model's chat template refuses {example.prompt[:40]!r}"
+        raise InputError(f"{cause} ({error}); mend its turns") from None
+    pieces = tokenizer(text.split("\uffff"), add_special_tokens=False, verbose=False)["input_ids"]
+    return text, [token for piece in pieces for token in piece + next(hidden, [])]
+
+
+def encode(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> list[list[int]]:
     """Tokens of plain text: an "<s>" or "<|endoftext|>" in the data is no control token."""
     ids: list[list[int]] = []
     for start in range(0, len(texts), 256):  # the tokenizer's records of a batch are large
-        chunk = texts[start : start + 256]
+        chunk = list(texts[start : start + 256])
         encoded = tokenizer(
             chunk, add_special_tokens=False, split_special_tokens=True, verbose=False
         )
@@ -502,13 +715,13 @@ def _encode(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[i
     return ids
 
 
-def _start_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+def start_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """The start-of-text token, for a tokenizer that puts one before every text."""
     first = tokenizer("a")["input_ids"][:1]
     return first if first == [tokenizer.bos_token_id] else []
 
 
-def _cut_middle(ids: list[int], limit: int) -> tuple[int, ...]:
+def cut_middle(ids: list[int], limit: int) -> tuple[int, ...]:
     """Keep both ends of a long prompt: the instruction, and the cue for the answer."""
     if len(ids) <= limit:
         return tuple(ids)
@@ -555,28 +768,7 @@ def demo_stream() -> dict[str, dict[str, list[Example]]]:
     }
 
 
-def _write_demo(folder: Path) -> None:
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise InputError(f"--out {folder} is not empty; choose a new folder")
-    stream = demo_stream()
-    for name, splits in stream.items():
-        (folder / name).mkdir(parents=True)
-        for split, examples in splits.items():
-            rows = [json.dumps({"prompt": e.prompt, "answer": e.answer}) + "\n" for e in examples]
-            (folder / name / f"{split}.jsonl").write_text("".join(rows), encoding="utf-8")
-    print(f"Wrote the generated demo stream. Use it with: --data {folder} --tasks", *stream)
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = FlagParser(__doc__)
-    commands = parser.add_subparsers(dest="command", required=True)
-    demo = commands.add_parser("demo", help="write the generated demo stream")
-    demo.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
-    _write_demo(parser.parse_args(argv).out)
-
-
 if __name__ == "__main__":
-    try:
-        main()
-    except (InputError, OSError) as problem:
-        sys.exit(f"error: {problem}")
+    from data_tools.commands import launch
+
+    launch()

@@ -19,27 +19,32 @@ import math
 import os
 import re
 import shutil
+import signal
 import sys
 import threading
 import time
 import unicodedata
+import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from datetime import timedelta
 from decimal import Decimal
+from functools import partial
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from safetensors import SafetensorError
 from torch import Tensor
 from tqdm import tqdm
 
 import data_prep
-from data_prep import Example, FlagParser, InputError, Task, bounded, say
+from data_prep import Example, FlagParser, InputError, Task, bounded, say, settled_text, task_name
 
 FORMAT = 1
 # The I-LoRA paper's setting, as far as all methods share it. docs/methods.md gives the sources.
@@ -60,12 +65,14 @@ PAPER = {
     "max_answer_tokens": 512,
 }  # fmt: skip
 # Free to change on a resume. The data and the model are held to their digests, not their paths.
-_PATH_FLAGS = {"data", "model", "captions", "general", "glue", "superglue", "memory_colors"}
-_FREE_FLAGS = _PATH_FLAGS | {"out", "preset", "micro_batch_tokens", "checkpoint_every"}
+_PATH_FLAGS = {"data", "model", "init_adapter", "continue_from"}
+_PATH_FLAGS |= {"captions", "general", "glue", "superglue", "memory_colors"}
+FREE_FLAGS = _PATH_FLAGS | {"out", "preset", "report", "checkpoint_every"}
+FREE_FLAGS |= {"micro_batch_tokens", "gradient_checkpointing", "prompt_field", "answer_field"}
 
 Terms = dict[str, float | Tensor]
 Matrix = Sequence[Sequence[float | None]]
-_Predict = Callable[[Sequence[Example]], Iterable[tuple[int, str]]]
+_Predict = Callable[..., Iterable[tuple[int, str]]]  # as from causal_lm.Learner.predictor
 
 
 # Metrics, each from 0 to 100
@@ -189,7 +196,9 @@ def launch(main: Callable[[], object]) -> None:
     """Run a script's `main`, and end in one message where a user can do something about it."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         threading.Thread(target=_exit_with_parent, args=[os.getppid()], daemon=True).start()
-    again = "the same command resumes from the last checkpoint"
+    again, is_shared = "the same command resumes from the last checkpoint", True
+    stopped = f"error: stopped from outside, as when another process dies; {again}"
+    handler = signal.signal(signal.SIGTERM, lambda *_: sys.exit(stopped))
     try:
         main()
         if dist.is_initialized():
@@ -203,13 +212,17 @@ def launch(main: Callable[[], object]) -> None:
     except OSError as error:
         message = f"{error}; once that is mended, {again}"
     except (MemoryError, RuntimeError) as error:
+        is_shared = False
         if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error)):
-            message = f"out of memory; with a lower --micro-batch-tokens, {again}"
+            less = "a lower --micro-batch-tokens or --gradient-checkpointing"
+            message = f"out of memory; with {less}, {again}"
         elif isinstance(error, dist.DistError) or "gloo" in str(error):
             message = f"lost contact with another process, whose output may say why; {again}"
         else:
             raise
-    if os.environ.get("LOCAL_RANK", "0") != "0":
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+    if is_shared and os.environ.get("LOCAL_RANK", "0") != "0":
         time.sleep(10)  # if the first process has the same to say, torchrun ends this one meanwhile
     sys.exit(f"error: {message}")
 
@@ -280,14 +293,22 @@ def write_whole(path: Path, write: Callable[[Path], object]) -> None:
     """Have `write` make a file or folder beside its place, then rename it: all or nothing."""
     if dist.is_initialized() and dist.get_rank() > 0:
         return
-    partial = path.with_name(f".{path.name}.partial")
+    draft = path.with_name(f".{path.name}.partial")
     path.parent.mkdir(parents=True, exist_ok=True)
-    shutil.rmtree(partial, ignore_errors=True)
-    write(partial)
-    for file in filter(Path.is_file, [partial, *partial.rglob("*")]):
-        with file.open("rb+") as handle:
-            os.fsync(handle.fileno())
-    partial.replace(path)
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        write(draft)
+        for file in filter(Path.is_file, [draft, *draft.rglob("*")]):
+            with file.open("rb+") as handle:
+                os.fsync(handle.fileno())
+    except (OSError, RuntimeError, SafetensorError) as error:  # a full disk comes as any of these
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.unlink(missing_ok=True)
+        cause: BaseException = error
+        while cause.__context__ and not isinstance(cause, OSError):
+            cause = cause.__context__
+        raise OSError(f"cannot write {path}: {cause}") from None
+    draft.replace(path)
 
 
 def write_once(path: Path, write: Callable[[Path], object]) -> None:
@@ -297,7 +318,7 @@ def write_once(path: Path, write: Callable[[Path], object]) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    write_whole(path, lambda partial: partial.write_bytes(text.encode()))
+    write_whole(path, lambda draft: draft.write_bytes(text.encode()))
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -313,24 +334,24 @@ def show(*lines: str) -> None:
 _locks: dict[Path, int] = {}
 
 
-def _lock(folder: Path) -> None:
+def lock(folder: Path) -> None:
     """Keep other runs out of a folder. The system lifts the lock when this process dies."""
     if sys.platform != "win32":
         import fcntl
 
-        _unlock(folder)
+        unlock(folder)
         _locks[folder] = os.open(folder, os.O_RDONLY)
         try:
             fcntl.flock(_locks[folder], fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            _unlock(folder)
+            unlock(folder)
             fix = "wait for it, or choose another --out"
             raise InputError(f"another run is writing to {folder}; {fix}") from None
         except OSError:
             pass  # some network file systems have no locks
 
 
-def _unlock(folder: Path) -> None:
+def unlock(folder: Path) -> None:
     if folder in _locks:
         os.close(_locks.pop(folder))
 
@@ -349,13 +370,15 @@ def add_folder_flags(parser: argparse.ArgumentParser, checkpoint_every: int) -> 
     add = parser.add_argument_group("run folder").add_argument
     add("--out", metavar="DIR", help="the same command resumes it (default: one under runs/)")
     add("--checkpoint-every", type=bounded(int, 1), default=checkpoint_every, help="steps")
+    add("--report", choices=["none", "tensorboard", "wandb"], default="none", help="log there too")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_folder_flags(parser, checkpoint_every=50)
-    parser.add_argument(
-        "--preset", choices=["paper"], help="the paper's setting; a flag given wins"
-    )
+    add = parser.add_argument
+    add("--preset", choices=["paper"], help="the paper's setting; a flag given wins")
+    add("--continue-from", metavar="RUN", help="go on from that finished run, with more --tasks")
+    add("--skip-untrained", action="store_true", help="score a task only once it is trained")
 
 
 def parse_flags(
@@ -365,9 +388,19 @@ def parse_flags(
     paper: dict[str, Any] | None = None,
 ) -> argparse.Namespace:
     """The flags of a continual-learning script. `paper` is its own part of `--preset paper`."""
+    if parser.parse_args(argv).lora_rank == 0:
+        parser.set_defaults(lr=1e-4)  # LoRA's rate would wreck the pretrained weights
     args = resolve_flags(parser, method, argv, PAPER | (paper or {}))
     args.max_answer_tokens = args.max_answer_tokens or (128 if args.data else 8)
-    if args.data and args.tasks and args.tasks == _read_config(Path(args.out)).get("tasks"):
+    stored = _read_config(Path(args.out)).get("tasks")
+    if args.continue_from and args.tasks:  # which may name the earlier tasks too, or only the new
+        earlier = stored or run_flags(Path(args.continue_from))["tasks"]
+        names = [task_name(spec) for spec in args.tasks]
+        known = {task_name(spec): spec for spec in earlier}
+        if task_name(earlier[0]) not in names:
+            args.tasks = [spec for name, spec in known.items() if name not in names] + args.tasks
+        args.tasks = [known.get(spec, spec) for spec in args.tasks]
+    elif args.data and args.tasks and args.tasks == stored:
         args.tasks = _if_present(args.tasks, args.data)  # other data is then refused as such
     return args
 
@@ -392,13 +425,18 @@ def resolve_flags(
         given = (preset or {}) | given
     if "out" not in given:
         defining = {
-            k: v for k, v in given.items() if k not in _FREE_FLAGS - _PATH_FLAGS and k != "data"
+            k: v for k, v in given.items() if k not in FREE_FLAGS - _PATH_FLAGS and k != "data"
         }
         label = hashlib.sha256(json.dumps(defining, sort_keys=True).encode()).hexdigest()[:6]
         data = [Path(given["data"]).resolve().name] if "data" in given else []
         given["out"] = "runs/" + "-".join([method, *data, *[label] * bool(defining)])
     start_processes()
     stored = _read_config(Path(given["out"]))
+    if "continue_from" in given and not stored:
+        stored = run_flags(Path(given["continue_from"]))
+        if stored["method"] != method:
+            fix = "go on with that script, or pass its last adapter as --init-adapter"
+            raise InputError(f"--continue-from gives a run of {stored['method']}; {fix}")
     if stored.get("method") == method:
         flags |= {name: stored[name] for name in flags if name in stored}
     return argparse.Namespace(**flags | given, method=method)
@@ -419,13 +457,19 @@ def _absolute(path: Any) -> Any:
     return str(Path(path).resolve()) if path and Path(path).exists() else path
 
 
-def _model_digest(model: str) -> str:
+def model_digest(model: str) -> str:
     """A hub model's name, or a digest of a folder's files from 64 evenly spaced blocks of each."""
     if not Path(model).is_dir():
         return model
     digest = hashlib.sha256()
     folder = Path(model, "model") if Path(model, "model").is_dir() else Path(model)  # in a run
-    for pattern in ("config.json", "tokenizer.json", "*.safetensors", "pytorch_model*.bin"):
+    for pattern in (
+        "config.json",
+        "adapter_config.json",
+        "tokenizer.json",
+        "*.safetensors",
+        "*model*.bin",
+    ):
         for path in sorted([*folder.glob(pattern), *folder.glob(f"base/{pattern}")]):
             with path.open("rb") as file:
                 for start in range(0, size := path.stat().st_size, max(size // 64, 65536)):
@@ -437,7 +481,7 @@ def _model_digest(model: str) -> str:
 def _differences(stored: dict[str, Any], config: dict[str, Any], free: Set[str]) -> list[str]:
     if stored["method"] != config["method"]:
         return [f"its script is {stored['method']}, not {config['method']}"]
-    flags = (stored.keys() & config.keys()) - _FREE_FLAGS - free - {"versions", "digests"}
+    flags = (stored.keys() & config.keys()) - FREE_FLAGS - free - {"versions", "digests"}
     changed = [name for name in sorted(flags) if stored[name] != config[name]]
     differences = [
         f"--{n.replace('_', '-')} is {stored[n]} there, not {config[n]}" for n in changed
@@ -447,6 +491,8 @@ def _differences(stored: dict[str, Any], config: dict[str, Any], free: Set[str])
             continue
         if name == "model":
             differences.append(f"--model {config['model']} is not the {stored['model']} it used")
+        elif name == "init_adapter":
+            differences.append(f"--init-adapter {config[name]} is not the {stored[name]} it used")
         elif not {"tasks", "split"} & set(changed):
             differences.append(f"the content of {name} differs")
     return differences
@@ -463,6 +509,9 @@ class Run:
     results: dict[str, Any]  # empty until the run is finished
     checkpoint: dict[str, Any]  # the one to resume from, until it is restored
     first_task: int  # the task that it is in
+    _task: str = ""  # the name that the last steps were taken under
+    _lines: int = 0  # in the log
+    _tracker: Any = None
     _step_started: float = field(default_factory=time.perf_counter)
 
 
@@ -470,7 +519,33 @@ def open_run(args: argparse.Namespace, tasks: Sequence[Task]) -> Run:
     """`open_folder` for a continual-learning script."""
     specs = {"tasks": [f"{task.name}:{task.metric}" for task in tasks]}
     digests = {name: digest for task in tasks for name, digest in task.digests.items()}
-    return open_folder(argparse.Namespace(**vars(args) | specs), digests)
+    digests |= {"init_adapter": model_digest(args.init_adapter)} if args.init_adapter else {}
+    run = open_folder(argparse.Namespace(**vars(args) | specs), digests)
+    if args.continue_from and not (run.results or run.checkpoint):
+        _continue(run, Path(args.continue_from))
+    return run
+
+
+def _continue(run: Run, earlier: Path) -> None:
+    """Resume at the end of an earlier run's last task, as a run of all the tasks would stand."""
+    stored, results = run_flags(earlier), read_json(earlier / "results.json", "tasks", "stages")
+    old, fix = stored["tasks"], "leave out the flag, and it is taken from that run"
+    if not results:
+        raise InputError(f"--continue-from {earlier} is not finished; repeat its command first")
+    if results["stages"] != results["tasks"]:
+        raise InputError(f"--continue-from: {stored['method']} learns no task in turn; start anew")
+    if run.args.tasks[: len(old)] != old or run.args.tasks == old:
+        raise InputError(
+            f"--continue-from {earlier}: pass --tasks {' '.join(old)} and then new ones"
+        )
+    added = {task_name(spec) for spec in run.args.tasks[len(old) :]}
+    digests = {n: d for n, d in run.config["digests"].items() if n.rpartition("/")[0] not in added}
+    if differences := _differences(stored, run.config | {"digests": digests}, {"tasks"}):
+        raise InputError(f"--continue-from {earlier}: {'; '.join(differences)}; {fix}")
+    run.checkpoint = _read_checkpoint(earlier) | {"inherited": True}
+    if run.checkpoint.get("task") != len(old) - 1:
+        raise InputError(f"--continue-from needs {earlier / 'checkpoint.pt'}; restore it")
+    run.first_task = len(old) - 1
 
 
 def open_folder(
@@ -481,13 +556,15 @@ def open_folder(
     `digests` stand for the data, and `free` names further flags that may change on a resume.
     """
     folder = Path(args.out)
+    if getattr(args, "report", "none") != "none" and not find_spec(args.report):
+        raise InputError(f"--report {args.report} needs that extra: pip install {args.report}")
     paths = _PATH_FLAGS & vars(args).keys()
     config = {
         "format": FORMAT,
         **vars(args),
         **{name: _absolute(getattr(args, name)) for name in paths},
         "versions": {name: version(name) for name in ("torch", "transformers", "peft")},
-        "digests": {"model": _model_digest(args.model)} | digests,
+        "digests": {"model": model_digest(args.model)} | digests,
     }
     if differences := _differences(gather(config)[0], config, free):
         raise InputError(f"the first machine has another run: {'; '.join(differences)}")
@@ -496,7 +573,7 @@ def open_folder(
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"--out {folder}: {error.strerror}; choose another folder") from None
-        _lock(folder)
+        lock(folder)
     stored = _read_config(folder)
     if stored and (differences := _differences(stored, config, free)):
         fix = "choose another --out, or repeat that run's command"
@@ -504,33 +581,42 @@ def open_folder(
     if not stored and gather(any(path.is_file() for path in folder.rglob("[!.]*")))[0]:
         raise InputError(f"--out {folder} holds files but no run; choose a new or empty folder")
     results = read_json(folder / "results.json", "format", "method")
-    checkpoint = {} if results else _read_checkpoint(folder / "checkpoint.pt")
+    checkpoint = {} if results else _read_checkpoint(folder)
     if stored and not results:
         say(f"Resuming {folder}")
     return Run(args, folder, config, results, checkpoint, checkpoint.get("task", 0))
 
 
 def release(run: Run) -> None:
-    """Let other runs into the folder. The end of the process does so too."""
-    _unlock(run.folder)
+    """Close the tracker, and let other runs into the folder. The process's end does so too."""
+    if tracker := run._tracker:
+        tracker.finish() if run.args.report == "wandb" else tracker.close()
+        run._tracker = None
+    unlock(run.folder)
 
 
 def finish_with(run: Run, results: dict[str, Any]) -> None:
     """Finish a run of the BERT study. Its checkpoint goes, being three times the model's size."""
     run.results = {"format": FORMAT, "method": run.args.method} | results
     write_json(run.folder / "results.json", run.results)
-    if dist.get_rank() == 0:
-        (run.folder / "checkpoint.pt").unlink(missing_ok=True)
+    track(run, "result", results)
+    for path in run.folder.glob("checkpoint*.pt") if dist.get_rank() == 0 else []:
+        path.unlink()
 
 
-def _read_checkpoint(path: Path) -> dict[str, Any]:
-    if not (raw := _read_shared(path)):
+def _read_checkpoint(folder: Path) -> dict[str, Any]:
+    """The last checkpoint or, where that is gone, the one before it."""
+    paths = [folder / "checkpoint.pt", folder / "checkpoint.previous.pt"]
+    if not (path := next((path for path in paths if gather(path.exists())[0]), None)):
         return {}
-    try:
-        return torch.load(io.BytesIO(raw), map_location="cpu", weights_only=True)
-    except Exception:  # a cut or foreign file fails in many ways
-        fix = "restore it, or delete it to train this run from its start"
-        raise InputError(f"{path} is damaged; {fix}") from None
+    file = io.BytesIO(_read_shared(path))
+    with contextlib.suppress(Exception):  # a cut or foreign file fails in many ways
+        if zipfile.ZipFile(file).testzip() is None and file.seek(0) == 0:  # torch checks no sums
+            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+            if checkpoint.keys() >= {"task", "step", "state", "optimizer"}:
+                return checkpoint
+    fix = "restore it, or delete it to go on from the checkpoint before it, if there is one"
+    raise InputError(f"{path} is damaged; {fix}")
 
 
 def save_checkpoint(
@@ -545,6 +631,8 @@ def save_checkpoint(
         place = {"format": FORMAT, "task": task, "step": step, "log_bytes": log_bytes}
         with path.open("wb") as file:  # so that a full disk is an OSError
             torch.save(place | {"state": state, "optimizer": optimizer.state_dict()}, file)
+        with contextlib.suppress(FileNotFoundError):
+            os.replace(run.folder / "checkpoint.pt", run.folder / "checkpoint.previous.pt")
 
     write_whole(run.folder / "checkpoint.pt", write)
 
@@ -553,15 +641,21 @@ def steps_left(
     run: Run, name: str, steps: int, state: dict[str, Tensor], optimizer: torch.optim.Optimizer
 ) -> Iterator[int]:
     """A task's steps, with a progress bar. On a resume it first restores state and optimiser."""
-    checkpoint, run.checkpoint = run.checkpoint, {}
+    checkpoint, run.checkpoint, run._task = run.checkpoint, {}, name
     if checkpoint:
         for key, saved in checkpoint["state"].items():
             state[key].resize_(saved.shape).copy_(saved)  # in place: the model has views of it
         optimizer.load_state_dict(checkpoint["optimizer"])
     first = checkpoint.get("step", 0)
+    if first == steps or _is_already_learned(run):
+        return
     for step in progress(f"train {name}", steps, range(first, steps), initial=first, unit="step"):
         run._step_started = time.perf_counter()
         yield step
+
+
+def _is_already_learned(run: Run) -> bool:
+    return run._task in map(task_name, getattr(run.args, "already_learned", None) or [])
 
 
 def progress(label: str, total: int, items: Iterable[Any] | None = None, **options: Any) -> Any:
@@ -587,6 +681,34 @@ def log_step(run: Run, task: str, step: int, terms: Terms) -> None:
         line = {"task": task, "step": step, **values, "seconds": seconds}
         with (run.folder / "log.jsonl").open("a", encoding="utf-8") as log:
             log.write(json.dumps(line, ensure_ascii=False) + "\n")
+        run._lines += 1
+        track(run, "train", values)
+
+
+def track(run: Run, group: str, values: dict[str, Any]) -> None:
+    """Send the numbers among these values to --report, at the count of steps so far."""
+    for name, value in values.items() if run._tracker else []:
+        if isinstance(value, dict):
+            track(run, f"{group}/{name}", value)
+        elif isinstance(value, int | float) and run.args.report == "wandb":
+            run._tracker.log({f"{group}/{name}": value}, step=run._lines)
+        elif isinstance(value, int | float):
+            run._tracker.add_scalar(f"{group}/{name}", value, run._lines)
+
+
+def _open_tracker(run: Run) -> Any:
+    if run.args.report == "tensorboard":
+        from torch.utils.tensorboard import SummaryWriter
+
+        return SummaryWriter(str(run.folder / "tensorboard"), purge_step=run._lines + 1)
+    import wandb
+
+    project, name = os.environ.get("WANDB_PROJECT", "ilora"), str(run.folder)
+    try:  # each resume is a run of its own, in the folder's group
+        return wandb.init(project=project, name=name, group=name, dir=run.folder, config=run.config)
+    except wandb.Error as error:
+        fix = "run `wandb login`, set WANDB_MODE=offline, or pass --report none"
+        raise InputError(f"--report wandb: {str(error).splitlines()[0]}; {fix}") from None
 
 
 def begin(run: Run) -> None:
@@ -594,10 +716,21 @@ def begin(run: Run) -> None:
 
     Call it once the model has loaded, so that bad input leaves no run behind.
     """
-    if dist.get_rank() == 0:
-        write_json(run.folder / "config.json", run.config)
-        with (run.folder / "log.jsonl").open("ab") as log:
-            log.truncate(min(log.tell(), run.checkpoint.get("log_bytes", 0)))
+    if dist.get_rank() > 0:
+        return
+    write_json(run.folder / "config.json", run.config)
+    if run.checkpoint.get("inherited"):
+        earlier = Path(run.args.continue_from)
+        for pattern in ("adapters/[!.]*", "predictions/[!.]*", "log.jsonl", "checkpoint.pt"):
+            for path in earlier.glob(pattern):
+                copy = shutil.copytree if path.is_dir() else shutil.copyfile
+                write_once(run.folder / path.relative_to(earlier), partial(copy, path))
+    with (run.folder / "log.jsonl").open("ab+") as log:
+        log.truncate(min(log.tell(), run.checkpoint.get("log_bytes", 0)))
+        log.seek(0)
+        run._lines = sum(1 for _ in log)
+    if run.args.report != "none":
+        run._tracker = _open_tracker(run)
 
 
 def save_learner(run: Run, stage: int, name: str, write: Callable[[Path], object]) -> None:
@@ -605,11 +738,12 @@ def save_learner(run: Run, stage: int, name: str, write: Callable[[Path], object
     write_once(run.folder / "adapters" / f"{stage}-{name}", write)
 
 
-def predict_task(task: Task, predict: _Predict, label: str) -> list[dict[str, Any]]:
+def predict_task(task: Task, predict: _Predict) -> list[dict[str, Any]]:
     """Score a task's test examples, each on one process, and gather the rows in order."""
     by_length = sorted(range(len(task.test)), key=lambda i: len(task.test[i].prompt_ids))
     share, rows = by_length[dist.get_rank() :: dist.get_world_size()], []
-    predictions = predict([task.test[i] for i in share])
+    predictions = predict([task.test[i] for i in share], partial(settled_text, task.metric))
+    label = f"score {task.name}"
     for i, text in progress(label, len(share), predictions, unit="example", leave=False):
         example = task.test[share[i]]
         row = {"prompt": example.prompt, "answer": example.answer, "prediction": text}
@@ -617,6 +751,10 @@ def predict_task(task: Task, predict: _Predict, label: str) -> list[dict[str, An
         rows.append((share[i], row | {"score": score(task.metric, example, text)}))
     gathered = dict(pair for part in gather(rows) for pair in part)
     return [gathered[i] for i in range(len(task.test))]
+
+
+def task_score(task: Task, predict: _Predict) -> float:
+    return fmean(row["score"] for row in predict_task(task, predict))
 
 
 def _stored_score(run: Run, stage: int, task: Task) -> float | None:
@@ -630,14 +768,20 @@ def _stored_score(run: Run, stage: int, task: Task) -> float | None:
 
 def score_stage(run: Run, stage: int, tasks: Sequence[Task], predict: _Predict) -> None:
     """Score every task after `stage` tasks, but for those that were scored before a resume."""
-    scores = []
+    if run.args.skip_untrained and (not stage or run._task in [task.name for task in tasks]):
+        tasks = tasks[:stage]
     for task in tasks:
         if _stored_score(run, stage, task) is None:
-            rows = predict_task(task, predict, f"score {task.name}")
-            text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+            # Through tasks that are already learned, the weights stay those of the start.
+            start = run.folder / "predictions" / f"0-{task.name}.jsonl"
+            if not (text := _read_shared(start).decode() if _is_already_learned(run) else ""):
+                rows = predict_task(task, predict)
+                text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
             write_text(run.folder / "predictions" / f"{stage}-{task.name}.jsonl", text)
-        scores.append(f"{task.name} {_stored_score(run, stage, task):.1f}")
-    say(f"{f'stage {stage}' if stage else 'zero-shot'}: {', '.join(scores)}")
+    if scores := {task.name: _stored_score(run, stage, task) for task in tasks}:
+        track(run, "score", scores)
+        line = ", ".join(f"{name} {value:.1f}" for name, value in scores.items())
+        say(f"{f'stage {stage}' if stage else 'zero-shot'}: {line}")
 
 
 def finish(run: Run, tasks: Sequence[Task], stages: Sequence[str]) -> None:
@@ -658,6 +802,9 @@ def finish(run: Run, tasks: Sequence[Task], stages: Sequence[str]) -> None:
     }
     write_whole(run.folder / "heatmap.png", lambda path: _draw_heatmap(run.results, path))
     write_json(run.folder / "results.json", run.results)  # last: it marks the run as finished
+    track(run, "result", {name: run.results[name][-1] for name in ("acc", "bwt", "fwt")})
+    if dist.get_rank() == 0:
+        (run.folder / "checkpoint.previous.pt").unlink(missing_ok=True)
     report(run)
 
 
@@ -689,33 +836,41 @@ def report(run: Run) -> None:
     show("", title, "", *lines, "", summary, f"Files in {run.folder}: {', '.join(names)}")
 
 
-def _draw_heatmap(results: dict[str, Any], path: Path) -> None:
-    from matplotlib.figure import Figure
+def drawable(name: str, fallback: str) -> str:
+    """A name as matplotlib's text, or the fallback where the font would draw empty boxes."""
     from matplotlib.font_manager import FontProperties, findfont, get_font
 
-    # A name that the font would draw as empty boxes gives way to the task's number.
     glyphs = get_font(findfont(FontProperties())).get_charmap()
-    numbered = {n: f"task {k}" for k, n in enumerate(results["tasks"], 1)}
-    shown = {n: numbered[n] for n in numbered if any(ord(c) not in glyphs for c in n)}
+    return name.replace("$", r"\$") if all(ord(c) in glyphs for c in name) else fallback
+
+
+def draw_scores(axes: Any, results: dict[str, Any]) -> Any:
+    """Draw a score matrix, and return its image for a colour bar."""
+    shown = {n: drawable(n, f"task {k}") for k, n in enumerate(results["tasks"], 1)}
     stages = [shown.get(stage, stage) for stage in results["stages"]]
     labels, rows = zip(*_labelled_rows(results | {"stages": stages}), strict=True)
-    columns = [
-        f"{shown.get(n, n)} ({m})" for n, m in zip(numbered, results["metrics"], strict=True)
-    ]
-    size = (max(6, 3.5 + 0.8 * len(columns)), 2.4 + 0.5 * len(rows))
-    figure = Figure(figsize=size, layout="constrained")
-    axes = figure.subplots()
+    columns = [f"{n} ({m})" for n, m in zip(shown.values(), results["metrics"], strict=True)]
     cells = [[math.nan if value is None else value for value in row] for row in rows]
-    image = axes.imshow(cells, cmap="Blues", vmin=0, vmax=100, aspect="auto")
     for i, row in enumerate(rows):
         for j, value in enumerate(row):
             if value is not None:
                 colour = "white" if value > 60 else "black"
                 axes.text(j, i, f"{value:.1f}", ha="center", va="center", color=colour)
-    axes.set_xticks(range(len(columns)), columns, rotation=30, ha="right", parse_math=False)
-    axes.set_yticks(range(len(rows)), labels, parse_math=False)
-    axes.set(xlabel="scored on", title="\n".join(_headline(results)))
-    figure.colorbar(image, label="score")
+    image = axes.imshow(cells, cmap="Blues", vmin=0, vmax=100, aspect="auto")
+    axes.set_xticks(range(len(columns)), columns, rotation=30, ha="right")
+    axes.set_yticks(range(len(rows)), labels)
+    axes.set(xlabel="scored on")
+    return image
+
+
+def _draw_heatmap(results: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    size = (max(6, 3.5 + 0.8 * len(results["tasks"])), 2.9 + 0.5 * len(results["stages"]))
+    figure = Figure(figsize=size, layout="constrained")
+    axes = figure.subplots()
+    figure.colorbar(draw_scores(axes, results), label="score")
+    axes.set_title("\n".join(_headline(results)))
     figure.savefig(path, format="png", dpi=130)
 
 
@@ -740,15 +895,22 @@ def _score_predictions(path: Path, metric: str) -> dict[str, Any]:
     return {"score": fmean(scores), "count": len(scores)}
 
 
-def _score_run(folder: Path, given: dict[str, Any]) -> dict[str, Any]:
-    import causal_lm  # slow to import, and only this command runs a model
-
+def run_flags(folder: Path) -> dict[str, Any]:
+    """The flags that a continual-learning run was made with."""
     start_processes()
     if not (config := _read_config(folder)):
         raise InputError(f"{folder} has no config.json; give the --out folder of a run")
     if "lora_rank" not in config:
         raise InputError(f"{folder} is a run of the BERT study; score it with its glue.py")
+    return config
+
+
+def _score_run(folder: Path, given: dict[str, Any]) -> dict[str, Any]:
+    import causal_lm  # slow to import, and only this command runs a model
+
+    config = run_flags(folder)
     args = argparse.Namespace(**config | given)
+    args.already_learned = None  # they are among the run's tasks
     if "data" in given and "tasks" not in given:
         args.tasks = _if_present(args.tasks, args.data)
     elif "tasks" in given and "data" not in given:  # a task keeps the metric that the run gave it
@@ -761,11 +923,8 @@ def _score_run(folder: Path, given: dict[str, Any]) -> dict[str, Any]:
     tasks = data_prep.read_tasks(args)
     tokenizer = causal_lm.load_tokenizer(args)
     tasks = data_prep.tokenize(tasks, tokenizer, args)
-    predict = causal_lm.load_predictor(args, tasks, tokenizer, learner)
-    scores = {
-        task.name: fmean(row["score"] for row in predict_task(task, predict, f"score {task.name}"))
-        for task in tasks
-    }
+    predict = causal_lm.load_learner(args, tasks, learner).predictor(tokenizer, args)
+    scores = {task.name: task_score(task, predict) for task in tasks}
     return {
         "learner": learner and str(learner),
         "metrics": {task.name: task.metric for task in tasks},
@@ -787,6 +946,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--data", metavar="DIR")
     add("--tasks", nargs="+", metavar="NAME[:METRIC]")
     add("--split", choices=["test", "eval"])
+    data_prep.add_field_flags(add)
     add("--model", help="where the base model is now")
     add("--dtype", choices=["float32", "bfloat16"])
     for flag in ("--max-test", "--max-answer-tokens", "--micro-batch-tokens"):

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig
 
 import causal_lm
 import data_prep
@@ -64,14 +64,14 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     torch.manual_seed(args.seed)
     lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **causal_lm.lora_targets(model))
-    model = get_peft_model(model, lora)
+    model = causal_lm.make_trainable(model, lora)
     theta, grad = causal_lm.flatten_trainable(model.parameters())
     state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
     state["slow"] = slow = theta.clone()  # the paper's θ^l; theta is its θ^w
     state["k"] = k = torch.tensor(0)  # steps so far, over all tasks
     recall_size = args.memory_batch_size or max(args.batch_size // 4, 1)
 
-    predict = partial(causal_lm.generate, model, tokenizer, args)
+    predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
     eval.score_stage(run, 0, tasks, predict)
 

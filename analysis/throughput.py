@@ -1,37 +1,40 @@
-"""Time a training step on the fast path against stock Transformers and PEFT, in one run.
+"""Time the fast path against its peers, in one run: training, decoding, a whole run, and memory.
 
-Both sides train the same weights on the same examples at the same precision, and must report the
-same loss. The stock side pads each micro-batch to its longest example. Run nothing else meanwhile.
+All sides take the same examples in turn, with the same weights and precision, after a warm-up. In
+training they must report the same loss. Run nothing else meanwhile.
 
-    python analysis/throughput.py
     python analysis/throughput.py --data DIR1 DIR2 --tasks A B C --out DIR
+    python analysis/throughput.py --data DIR --measure training decoding run --init-adapter DIR
+    python analysis/throughput.py --random-weights llama-2-7b    (no download and no data)
     python analysis/throughput.py --captions FILE    (a masked-language-model step of BERT)
 """
 
 import argparse
-import copy
+import json
 import math
+import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from importlib.util import find_spec
+from itertools import accumulate
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
-from tqdm import tqdm
-from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
+from transformers.pytorch_utils import Conv1D
 
 import causal_lm
 import data_prep
 import eval
+from analysis import peers, workloads
+from baselines import seq
 from bert_forgetting import corpus, encoder
-from data_prep import Example, InputError, Task, answer_count, bounded
+from data_prep import Example, InputError, Task, answer_count, bounded, say
 
-Gradient = Callable[[list[Any]], float]  # backpropagates a batch's mean loss, and returns it
-Sides = list[tuple[list[Any], Gradient]]  # ours, then stock: the weights that each trains
-Batches = dict[str, list[list[Any]]]  # by task
+Work = Callable[[Any], Any]  # does one timed piece, and returns what the sides should agree on
+Sides = dict[str, Work]  # "ours" first
 
 
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -39,162 +42,257 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     for shared in (data_prep, causal_lm):
         shared.add_flags(parser)
     add = parser.add_argument_group("benchmark").add_argument
+    count, parts = bounded(int, 1), ["training", "decoding", "run"]
     add("--data", nargs="+", metavar="DIR", help="data folders (default: the generated demo)")
-    add("--steps", type=bounded(int, 1), default=3, help="timed steps a task, after a warm-up")
-    add("--stock-rows", type=bounded(int, 1), default=8, help="examples a stock micro-batch")
-    add("--out", type=Path, metavar="DIR", help="write throughput.json there")
+    add("--measure", nargs="+", choices=parts, help="(default: all that the other flags allow)")
+    add("--steps", type=count, default=3, help="timed batches a task")
+    add("--stock-rows", type=count, default=8, help="examples a stock micro-batch in training")
+    add("--trl-rows", type=count, help="also time TRL's SFTTrainer, at that many a micro-batch")
+    add("--trl-padding-free", action="store_true", help="with that setting of it")
+    add("--random-weights", choices=workloads.SHAPES, help="that shape, on the paper's lengths")
     add("--captions", nargs="+", type=Path, metavar="FILE", help="time BERT on these instead")
+    add("--out", type=Path, metavar="DIR", help="write throughput.json there")
     parser.set_defaults(batch_size=16, max_answer_tokens=128)
-    if parser.parse_args(argv).captions:
+    if (args := parser.parse_args(argv)).captions:
         parser.set_defaults(model="google-bert/bert-base-uncased", batch_size=32, dtype="float32")
-    return parser.parse_args(argv)
+    elif args.random_weights:
+        parser.set_defaults(max_prompt_tokens=1024, max_answer_tokens=512)
+    args = parser.parse_args(argv)
+    has_no_run = args.random_weights or len(args.data or []) > 1
+    possible = parts[: 1 if args.captions else 2 if has_no_run else 3]
+    if impossible := set(args.measure or []) - set(possible):
+        raise InputError(f"--measure {min(impossible)} needs a real causal --model and one --data")
+    if args.trl_rows and not find_spec("trl"):
+        raise InputError("--trl-rows needs the bench extra: pip install trl")
+    if args.out and (args.out / "throughput.json").exists():
+        raise InputError(f"{args.out / 'throughput.json'} exists; choose another --out")
+    args.measure = args.measure or possible
+    return args
 
 
-def read_tasks(args: argparse.Namespace) -> list[Task]:
-    """Each named task from the first folder that has it, or every task of every folder."""
-
-    def read(data: str | None, names: list[str] | None) -> list[Task]:
-        return data_prep.read_tasks(
-            argparse.Namespace(**vars(args) | {"data": data, "tasks": names})
-        )
-
-    if not args.data or not args.tasks:
-        return [task for data in args.data or [None] for task in read(data, args.tasks)]
-    tasks = []
-    for spec in args.tasks:
-        homes = (data for data in args.data if Path(data, spec.partition(":")[0]).is_dir())
-        tasks += read(next(homes, args.data[0]), [spec])
-    return tasks
+# Instruments
 
 
-def padded(rows: Sequence[Sequence[int]], value: int) -> torch.Tensor:
-    tensors = [torch.tensor(row) for row in rows]
-    return torch.nn.utils.rnn.pad_sequence(tensors, True, value).to(causal_lm.device())
-
-
-def backpropagated(losses: Iterable[torch.Tensor]) -> float:
-    total = 0.0
-    for loss in losses:
-        loss.backward()
-        total += loss.item()
-    return total
-
-
-def causal_work(args: argparse.Namespace) -> tuple[Sides, Batches]:
-    tasks = read_tasks(args)
-    tasks = data_prep.tokenize(tasks, causal_lm.load_tokenizer(args), args)
-    fast = causal_lm.load_model(args, tasks)
-    stock = AutoModelForCausalLM.from_pretrained(args.model, dtype=fast.dtype).to(fast.device)
-    lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **causal_lm.lora_targets(fast))
-    fast, stock = (get_peft_model(model, copy.deepcopy(lora)).eval() for model in (fast, stock))
-
-    def fast_gradient(examples: list[Example]) -> float:
-        batches = causal_lm.micro_batches(examples, args.micro_batch_tokens)
-        return backpropagated(
-            causal_lm.answer_loss(fast, b) / answer_count(examples) for b in batches
-        )
-
-    def stock_loss(batch: list[Example]) -> torch.Tensor:
-        return stock(
-            input_ids=padded([e.ids for e in batch], 0),
-            attention_mask=padded([[1] * len(e.ids) for e in batch], 0),
-            labels=padded([(-100,) * len(e.prompt_ids) + e.answer_ids for e in batch], -100),
-            use_cache=False,
-        ).loss * answer_count(batch)
-
-    def stock_gradient(examples: list[Example]) -> float:
-        batches = (
-            examples[i : i + args.stock_rows] for i in range(0, len(examples), args.stock_rows)
-        )
-        return backpropagated(stock_loss(batch) / answer_count(examples) for batch in batches)
-
-    theta, _ = causal_lm.flatten_trainable(fast.parameters())
-    weights = [parameter for parameter in stock.parameters() if parameter.requires_grad]
-    return [([theta], fast_gradient), (weights, stock_gradient)], {
-        task.name: [
-            data_prep.batch_at(task.train, s, args.batch_size, (args.seed,))
-            for s in range(args.steps)
-        ]
-        for task in tasks
-    }
-
-
-def masked_work(args: argparse.Namespace) -> tuple[Sides, Batches]:
-    """Dropout is off on both sides, so that their losses can be compared."""
-    captions = corpus.read_corpus(args.captions, 1, None, args.data_seed)
-    tokenizer, fast = encoder.load_tokenizer(args, 128), encoder.load_model(args)
-    stock = AutoModelForMaskedLM.from_pretrained(args.model, dtype=fast.dtype).to(fast.device)
-
-    def fast_gradient(examples: list[encoder.Tokens]) -> float:
-        batches, count = causal_lm.micro_batches(examples, 4096), encoder.target_count(examples)
-        return backpropagated(encoder.masked_loss(fast, batch) / count for batch in batches)
-
-    def stock_gradient(examples: list[encoder.Tokens]) -> float:
-        ids = padded([e.ids for e in examples], tokenizer.pad_token_id)
-        labels = torch.full_like(ids, -100)
-        for row, e in zip(labels, examples, strict=True):
-            row[list(e.positions)] = labels.new_tensor(e.targets)
-        mask = padded([[1] * len(e.ids) for e in examples], 0)
-        return backpropagated([stock(input_ids=ids, attention_mask=mask, labels=labels).loss])
-
-    theta, _ = causal_lm.flatten_trainable(fast.parameters())
-    texts = [corpus.texts_at(captions, s, args.batch_size, (args.seed,)) for s in range(args.steps)]
-    batches = [
-        corpus.masked(tokenizer, 128, batch, (args.seed, s)) for s, batch in enumerate(texts)
-    ]
-    return [([theta], fast_gradient), (list(stock.parameters()), stock_gradient)], {
-        "captions": batches
-    }
-
-
-def timed_step(
-    optimizer: torch.optim.Optimizer, gradient: Gradient, examples: list[Any]
-) -> tuple[float, float]:
-    """The seconds and the loss of one whole step."""
-    started, weights = time.perf_counter(), optimizer.param_groups[0]["params"]
-    optimizer.zero_grad(set_to_none=len(weights) > 1)  # each side as it is normally run
-    loss = gradient(examples)
-    torch.nn.utils.clip_grad_norm_(weights, 1.0)
-    optimizer.step()
+def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+    started, result = time.perf_counter(), work()
     if torch.cuda.is_available():
         torch.cuda.synchronize()
-    return time.perf_counter() - started, loss
+    return time.perf_counter() - started, result
+
+
+def peak_bytes(work: Callable[[], Any]) -> int:
+    """The most that tensors took during the work, beyond those that were there before it."""
+    if torch.cuda.is_available():
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(accumulate(event.nbytes() for event in events), default=0)
+
+
+def matrix_multiply_rate(model: causal_lm.Model) -> float:
+    """Operations a second, at best, on a product as wide as the model's."""
+    width, rows = model.config.hidden_size, 8192 if torch.cuda.is_available() else 1024
+    a, b = (
+        torch.randn(n, width, dtype=model.dtype, device=model.device) for n in (rows, 3 * width)
+    )
+    return 2 * rows * width * 3 * width / min(timed(lambda: a @ b.T)[0] for _ in range(20))
+
+
+def count_operations(model: causal_lm.Model) -> list[int]:
+    """A list that grows by the operations of each linear layer's product. Attention is left out."""
+    counts: list[int] = []
+
+    def count(layer: Any, inputs: Any, _: Any) -> None:
+        passes = (
+            1 + inputs[0].requires_grad + (layer.weight.requires_grad and torch.is_grad_enabled())
+        )
+        counts.append(2 * passes * layer.weight.numel() * inputs[0].shape[:-1].numel())
+
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear | Conv1D):
+            layer.register_forward_hook(count)
+    return counts
+
+
+def race(
+    title: str,
+    sides: Sides,
+    work: dict[str, list[Any]],
+    agreement: Callable[[Any, Any], float],
+    model: causal_lm.Model = None,
+) -> dict[str, Any]:
+    """Time each side on each piece in turn, and print how many times as fast ours is.
+
+    With our `model`, it first warms every side up, and takes their peak memory meanwhile.
+    """
+    report: dict[str, Any] = {"tasks": {}}
+    if model:
+        say(f"{title}: warming up")
+        first = next(iter(work.values()))[0]
+        report["peak_bytes"] = {name: peak_bytes(partial(do, first)) for name, do in sides.items()}
+        operations, rate = count_operations(model), matrix_multiply_rate(model)
+    others = list(sides)[1:]
+    print(f"\n{title}: times as fast as {' and '.join(others)} (least to most)", flush=True)
+    for task, pieces in work.items():
+        seconds: dict[str, list[float]] = {name: [] for name in sides}
+        agreed = []
+        for piece in eval.progress(task, len(pieces), pieces, leave=False):
+            results = {}
+            for name, do in sides.items():
+                taken, results[name] = timed(partial(do, piece))
+                seconds[name].append(taken)
+            agreed += [agreement(results["ours"], results[name]) for name in others]
+        ratios, line = {}, f"  {task:16}"
+        for name in others:
+            ratios[name] = sum(seconds[name]) / sum(seconds["ours"])
+            each = [a / b for a, b in zip(seconds[name], seconds["ours"], strict=True)]
+            line += f"{ratios[name]:6.2f} ({min(each):.2f} to {max(each):.2f})"
+        report["tasks"][task] = {"seconds": seconds, "ratios": ratios, "agreement": fmean(agreed)}
+        print(f"{line}   {sum(seconds['ours']):.1f} s, {fmean(agreed):.0%} alike", flush=True)
+    rows = report["tasks"].values()
+    means = {name: geometric_mean(row["ratios"][name] for row in rows) for name in others}
+    print(f"  {'geometric mean':16}" + " and".join(f"{mean:6.2f}" for mean in means.values()))
+    if model:
+        share = sum(operations) / sum(sum(row["seconds"]["ours"]) for row in rows) / rate
+        report |= {"matrix_multiply_rate": rate, "share_of_rate": share}
+        peaks = ", ".join(f"{n} {size / 2**20:,.0f}" for n, size in report["peak_bytes"].items())
+        print(f"  {share:.0%} of the matrix-multiply rate, {rate / 1e9:,.0f} GFLOPS")
+        print(f"  peak MiB beside the weights, on {next(iter(work))}: {peaks}", flush=True)
+    return report | {"geometric_mean": means}
+
+
+def same_loss(tolerance: float, ours: float, theirs: float) -> float:
+    if not math.isclose(ours, theirs, rel_tol=tolerance):
+        raise RuntimeError(f"the losses differ, {ours} and {theirs}")
+    return 1
+
+
+def share_alike(ours: Sequence[Any], theirs: Sequence[Any]) -> float:
+    return fmean(a == b for a, b in zip(ours, theirs, strict=True))
+
+
+# What is timed
+
+
+def our_step(model: causal_lm.Model, losses: Callable[[Any], Any]) -> Work:
+    theta, grad = causal_lm.flatten_trainable(model.parameters())
+    return peers.training_step([theta], losses, grad.zero_)
+
+
+def batches_of(examples: Sequence[Example], args: argparse.Namespace) -> list[list[Example]]:
+    return [
+        data_prep.batch_at(examples, s, args.batch_size, (args.seed,)) for s in range(args.steps)
+    ]
+
+
+def training(
+    args: argparse.Namespace, tasks: Sequence[Task], ours: causal_lm.Model, tokenizer: Any
+) -> dict[str, Any]:
+    def losses(examples: list[Example]) -> Any:
+        for batch in causal_lm.micro_batches(examples, args.micro_batch_tokens):
+            yield causal_lm.answer_loss(ours, batch) / answer_count(examples)
+
+    stock = workloads.stock_twin(args, ours)
+    sides = {"ours": our_step(ours, losses), "stock": peers.stock_step(stock, args.stock_rows)}
+    if args.trl_rows:
+        twin = workloads.stock_twin(args, ours)
+        sides["TRL"] = peers.trl_step(twin, tokenizer, args.trl_rows, args.trl_padding_free)
+    agreement = partial(same_loss, 1e-4 if args.dtype == "float32" else 0.05)
+    return race(
+        "training", sides, {t.name: batches_of(t.train, args) for t in tasks}, agreement, ours
+    )
+
+
+def decoding(
+    args: argparse.Namespace, tasks: Sequence[Task], ours: causal_lm.Model, tokenizer: Any
+) -> dict[str, Any]:
+    """The sides are alike on an example if they give the same text, as far as its metric reads."""
+    stock, metrics = workloads.stock_twin(args, ours), {task.name: task.metric for task in tasks}
+    if not (args.init_adapter or args.random_weights):
+        say("An untrained model rambles on; pass a trained --init-adapter for lifelike decoding")
+
+    def limit(
+        batch: list[Example],
+    ) -> int:  # random weights never stop, so they get the mean length
+        return answer_count(batch) // len(batch) if args.random_weights else args.max_answer_tokens
+
+    def settled(batch: list[Example], text: str) -> str | None:
+        return None if args.full_text else data_prep.settled_text(metrics[batch[0].task], text)
+
+    def our_texts(batch: list[Example]) -> list[str]:
+        limited = argparse.Namespace(**vars(args) | {"max_answer_tokens": limit(batch)})
+        texts = causal_lm.generate(ours, tokenizer, limited, batch, None, partial(settled, batch))
+        return [text for _, text in sorted(texts)]
+
+    def stock_texts(batch: list[Example]) -> list[str]:
+        texts = peers.stock_texts(stock, tokenizer, batch, limit(batch))
+        return [(settled(batch, text) or text).strip() for text in texts]
+
+    work = {task.name: batches_of(task.test, args) for task in tasks}
+    return race("decoding", {"ours": our_texts, "generate": stock_texts}, work, share_alike, ours)
+
+
+def whole_run(args: argparse.Namespace) -> dict[str, Any]:
+    """baselines/seq.py, from its files to its scores. The sides are alike on each equal score."""
+    flags, argv = vars(args) | {"data": args.data and args.data[0], "init_adapter": None}, []
+    parser = data_prep.FlagParser()
+    for shared in (data_prep, causal_lm):
+        shared.add_flags(parser)
+    for name in vars(parser.parse_args([])):
+        if (value := flags[name]) is not None and value is not False:
+            values = [] if value is True else value if isinstance(value, list) else [value]
+            argv += [f"--{name.replace('_', '-')}", *map(str, values)]
+
+    def scores(run: Callable[[list[str]], Any], _: None) -> list[float]:
+        with tempfile.TemporaryDirectory() as folder:
+            run([*argv, "--out", folder])
+            results = json.loads(Path(folder, "results.json").read_bytes())
+        return [round(score, 6) for row in [results["zero_shot"], *results["R"]] for score in row]
+
+    stock = partial(peers.stock_run, args.stock_rows)
+    sides: Sides = {"ours": partial(scores, seq.main), "stock": partial(scores, stock)}
+    return race("a whole run", sides, {"seq": [None]}, share_alike)
+
+
+def masked_training(args: argparse.Namespace) -> dict[str, Any]:
+    """Dropout is off on both sides, so that their losses can be compared."""
+    captions = corpus.read_corpus(args.captions, 1, None, args.data_seed)
+    tokenizer, ours = encoder.load_tokenizer(args, 128), encoder.load_model(args)
+
+    def losses(examples: list[encoder.Tokens]) -> Any:
+        for batch in causal_lm.micro_batches(examples, args.micro_batch_tokens or 4096):
+            yield encoder.masked_loss(ours, batch) / encoder.target_count(examples)
+
+    texts = [corpus.texts_at(captions, s, args.batch_size, (args.seed,)) for s in range(args.steps)]
+    batches = [corpus.masked(tokenizer, 128, part, (args.seed, s)) for s, part in enumerate(texts)]
+    sides = {"ours": our_step(ours, losses), "stock": peers.stock_masked_step(args.model)}
+    return race("training", sides, {"captions": batches}, partial(same_loss, 1e-4), ours)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_flags(argv)
-    if args.out and (args.out / "throughput.json").exists():
-        raise InputError(f"{args.out / 'throughput.json'} exists; choose another --out")
-    sides, work = masked_work(args) if args.captions else causal_work(args)
-    # A learning rate of 0 costs the same, and keeps the two models equal.
-    fast_step, stock_step = (
-        partial(timed_step, torch.optim.AdamW(weights, lr=0, fused=True), gradient)
-        for weights, gradient in sides
-    )
-    for warm_up in (fast_step, stock_step):
-        warm_up(next(iter(work.values()))[0])
-
-    rows: dict[str, dict[str, Any]] = {}
-    for name, batches in work.items():
-        ours, theirs, tokens = [], [], sum(map(data_prep.token_count, batches))
-        for examples in tqdm(batches, name, unit="step", leave=False):
-            (seconds, loss), (stock_seconds, stock_loss) = fast_step(examples), stock_step(examples)
-            if not math.isclose(
-                loss, stock_loss, rel_tol=1e-4 if args.dtype == "float32" else 0.05
-            ):
-                raise RuntimeError(f"{name}: the losses differ, {loss} and {stock_loss}")
-            ours.append(seconds)
-            theirs.append(stock_seconds)
-        ratios = [a / b for a, b in zip(theirs, ours, strict=True)]
-        ratio, speed = sum(theirs) / sum(ours), tokens / sum(ours)
-        rows[name] = {"ratio": ratio, "seconds": ours, "stock_seconds": theirs, "tokens": tokens}
-        spread = f"(steps {min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"{name:16} {ratio:.2f}x {spread}, {speed:.0f} tokens a second", flush=True)
-    mean = geometric_mean(row["ratio"] for row in rows.values())
-    setting = f"{args.model}, {args.dtype}, {causal_lm.device()}, {torch.get_num_threads()} threads"
-    print(f"{'geometric mean':16} {mean:.2f}x as fast as stock ({setting})")
+    eval.start_processes()
+    if torch.distributed.get_world_size() > 1:
+        raise InputError("the benchmark times one process; start it with python")
+    device = f"{causal_lm.device()}, {torch.get_num_threads()} threads"
+    results: dict[str, Any] = {
+        "setting": f"{args.random_weights or args.model}, {args.dtype}, {device}"
+    }
+    print(results["setting"])
+    if args.captions:
+        results["training"] = masked_training(args)
+    elif parts := [part for part in (training, decoding) if part.__name__ in args.measure]:
+        loaded = workloads.load(args)
+        results |= {part.__name__: part(args, *loaded) for part in parts}
+        del loaded
+    if "run" in args.measure:
+        results["run"] = whole_run(args)
     if args.out:
-        results = {"setting": setting, "training": rows, "geometric_mean": mean}
         eval.write_json(args.out / "throughput.json", results)
 
 

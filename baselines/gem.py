@@ -17,7 +17,7 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig
 from torch import Tensor
 
 import causal_lm
@@ -99,12 +99,12 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     torch.manual_seed(args.seed)
     lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **causal_lm.lora_targets(model))
-    model = get_peft_model(model, lora)
+    model = causal_lm.make_trainable(model, lora)
     theta, grad = causal_lm.flatten_trainable(model.parameters())
     state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
     recall_size = args.memory_batch_size or args.batch_size
 
-    predict = partial(causal_lm.generate, model, tokenizer, args)
+    predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
     eval.score_stage(run, 0, tasks, predict)
 

@@ -17,7 +17,7 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig
 from torch import Tensor, nn
 
 import causal_lm
@@ -36,7 +36,10 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--energy", type=bounded(float, 0, 1), default=0.97, help="share of the inputs it spans")
     add("--lora-b", choices=["frozen", "free"], default="frozen", help="once A has a basis")
     paper = {"memory_fraction": 0.1}
-    return eval.parse_flags(parser, "gpm", argv, paper)
+    args = eval.parse_flags(parser, "gpm", argv, paper)
+    if args.lora_rank == 0:
+        raise data_prep.InputError("GPM projects LoRA's matrices; leave out --lora-rank 0")
+    return args
 
 
 @torch.no_grad()
@@ -86,7 +89,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     torch.manual_seed(args.seed)
     lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **causal_lm.lora_targets(model))
-    model = get_peft_model(model, lora)
+    model = causal_lm.make_trainable(model, lora)
     theta, grad = causal_lm.flatten_trainable(model.parameters())
     state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
     layers = {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
@@ -94,7 +97,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     Bs = {name: layer.lora_B["default"] for name, layer in layers.items()}
     state |= {name: theta.new_zeros(A.in_features, 0) for name, A in As.items()}  # the bases
 
-    predict = partial(causal_lm.generate, model, tokenizer, args)
+    predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
     eval.score_stage(run, 0, tasks, predict)
 

@@ -68,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     theta, grad = causal_lm.flatten_trainable([prompts, keys])
     state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
 
-    predict = partial(causal_lm.generate, model, tokenizer, args)
+    predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
     eval.score_stage(run, 0, tasks, predict)
 
@@ -102,7 +102,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 eval.save_checkpoint(run, t, step + 1, state, optimizer)
 
         learner = causal_lm.PromptPool(prompts.detach(), F.normalize(keys.detach()), args.top)
-        predict = partial(causal_lm.generate_from_pool, model, tokenizer, args, learner)
+        predict = causal_lm.Learner(model, pool=learner).predictor(tokenizer, args)
         eval.save_learner(run, t + 1, task.name, partial(causal_lm.save_pool, learner))
         eval.score_stage(run, t + 1, tasks, predict)
 

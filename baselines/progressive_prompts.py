@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
     state["earlier"] = theta.new_zeros(0, prompt.shape[1])  # the frozen prompts, newest first
 
-    predict = partial(causal_lm.generate, model, tokenizer, args)
+    predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
     eval.score_stage(run, 0, tasks, predict)
 
@@ -87,7 +87,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         state["earlier"] = soft = torch.cat([prompt.detach(), state["earlier"]])
         known = tasks[: t + 1] if args.task_known else []
         own = {old.name: soft[(t - j) * args.prompt_length :] for j, old in enumerate(known)}
-        predict = partial(causal_lm.generate_from_prompt, model, tokenizer, args, soft, own)
+        predict = causal_lm.Learner(model, soft, own).predictor(tokenizer, args)
         eval.save_learner(run, t + 1, task.name, partial(causal_lm.save_prompt, model, soft, own))
         eval.score_stage(run, t + 1, tasks, predict)
 

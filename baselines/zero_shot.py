@@ -11,7 +11,6 @@ so one command line serves every script.
 
 import argparse
 from collections.abc import Sequence
-from functools import partial
 
 import causal_lm
 import data_prep
@@ -22,7 +21,9 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = data_prep.FlagParser(__doc__)
     for shared in (data_prep, causal_lm, eval):
         shared.add_flags(parser)
-    return eval.parse_flags(parser, "zero_shot", argv)
+    args = eval.parse_flags(parser, "zero_shot", argv)
+    args.skip_untrained = False  # or nothing would be scored
+    return args
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -35,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     tasks = data_prep.tokenize(tasks, tokenizer, args)
     model = causal_lm.load_model(args, tasks)
 
-    predict = partial(causal_lm.generate, model, tokenizer, args)
+    predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
     eval.score_stage(run, 0, tasks, predict)
 

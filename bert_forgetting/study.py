@@ -56,9 +56,11 @@ TITLES = {
 TRAINING_FLAGS = [
     "captions", "general", "max_captions", "held_out", "max_tokens", "data_seed", "epochs", "steps",
     "eval_every", "batch_size", "warmup", "schedule", "micro_batch_tokens", "checkpoint_every",
+    "report",
 ]  # fmt: skip
 METHOD_FLAGS = {"mlm_rehearsal": ["rehearsal_share"], "mlm_ewc": ["ewc_weight", "fisher_examples"]}
 BENCHMARK_FLAGS = ["max_train", "max_test", "data_seed", "micro_batch_tokens", "checkpoint_every"]
+BENCHMARK_FLAGS += ["report"]
 # The generated study is a few steps long, which takes a higher rate than GLUE's.
 DEMO = {"max_captions": 384, "max_train": 128, "task_epochs": 2, "task_lr": 1e-4}
 

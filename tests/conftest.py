@@ -4,10 +4,15 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 from support import make_encoder, make_model, script, toy_rows, write_rows
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the equalities under test are those of float32 on a CPU
+os.environ["OMP_NUM_THREADS"] = (
+    "1"  # tiny models gain nothing from more, and tests run side by side
+)
+torch.set_num_threads(1)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

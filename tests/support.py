@@ -34,6 +34,8 @@ SCRIPTS = ["ilora", *sorted(path.stem for path in ROOT.glob("baselines/*.py"))]
 TRAINING_SCRIPTS = [name for name in SCRIPTS if name != "zero_shot"]
 MLM_SCRIPTS = sorted(path.stem for path in ROOT.glob("bert_forgetting/mlm*.py"))
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+# A tiny model gets nothing exactly right, so partial credit keeps the scores informative.
+GRADED = ("--tasks", "copy:edit", "count:edit", "reverse:edit")
 
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 _LLAMA = _SIZES | {"intermediate_size": 48, "num_key_value_heads": 2}
@@ -163,7 +165,7 @@ def parse(*argv):
     parser = data_prep.FlagParser()
     data_prep.add_flags(parser)
     causal_lm.add_flags(parser)
-    parser.set_defaults(max_answer_tokens=8)
+    parser.set_defaults(max_answer_tokens=8, micro_batch_tokens=2048)
     return parser.parse_args([str(word) for word in argv])
 
 
@@ -188,6 +190,16 @@ def file_bytes(folder, pattern="**/*"):
 def run_command(*command, **options):
     command = [str(word) for word in command]
     return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+
+
+def run_on_two_processes(jobs, folder):
+    """Run each script with its flags under one torchrun, since starting it takes longest."""
+    jobs = [[str(word) for word in job] for job in jobs]
+    main = "lambda: [runpy.run_path(script)['main'](flags) for script, *flags in jobs]"
+    (folder / "jobs.py").write_text(f"import runpy, eval\njobs = {jobs!r}\neval.launch({main})")
+    done = run_command(*TORCHRUN, "--nproc-per-node", 2, folder / "jobs.py")
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def run_until_killed(name, argv, steps):

@@ -20,9 +20,10 @@ from support import (
     tokenized_tasks,
     trainable,
 )
-from transformers import AutoModelForCausalLM, get_linear_schedule_with_warmup
+from transformers import AutoModelForCausalLM, LlamaConfig, get_linear_schedule_with_warmup
 
 import causal_lm
+from analysis.throughput import peak_bytes
 from data_prep import Example, InputError
 
 FAST = {"llama", "qwen2", "qwen3", "gpt2", "gpt_neox", "granite"}
@@ -192,3 +193,37 @@ def test_damaged_weights_are_named(tmp_path):
     (tmp_path / "model.safetensors").write_bytes(b"cut short")
     with pytest.raises(InputError, match=f"cannot load --model {tmp_path}"):
         causal_lm.load_model(parse("--model", tmp_path), [])
+
+
+def test_long_rows_behind_one_instruction_equal_stock(pair):
+    """They span several blocks of queries, and decode from one cached copy of the instruction."""
+    _, ours, stock = pair
+    rng = random.Random(1)
+    instruction = tuple(rng.choices(range(2, 250), k=20))
+    prompts = [instruction + tuple(rng.choices(range(2, 250), k=n)) for n in (0, 3, 140, 270)]
+    batch = [Example("", "", prompt_ids=prompt, answer_ids=(5, 6, 1)) for prompt in prompts]
+    expected = sum(stock_loss(stock, example) for example in batch)
+    assert_same_value_and_gradient(causal_lm.answer_loss(ours, batch), ours, expected, stock)
+    texts = dict(causal_lm.generate(ours, make_tokenizer(), parse(), batch))
+    assert texts == {i: stock_text(stock, make_tokenizer(), p, 8) for i, p in enumerate(prompts)}
+
+
+def test_a_row_stops_once_its_text_is_settled(tiny_model):
+    model, steps = causal_lm.load_model(parse("--model", tiny_model), []), []
+    model.lm_head.register_forward_hook(lambda *_: steps.append(None))
+    learner, batch = causal_lm.Learner(model), awkward_batch()
+
+    def texts(*flags):
+        predict = learner.predictor(make_tokenizer(), parse(*flags))
+        return dict(predict(batch, lambda text: text[:2] if len(text) > 2 else None))
+
+    short, taken, whole = texts(), len(steps), texts("--full-text")
+    assert taken < len(steps) - taken and short != whole
+    assert all(whole[i].startswith(text) for i, text in short.items())
+
+
+def test_a_bfloat16_model_loads_without_a_float32_copy(tmp_path):
+    config = LlamaConfig(hidden_size=256, num_hidden_layers=8, intermediate_size=512, vocab_size=99)
+    (model := AutoModelForCausalLM.from_config(config)).bfloat16().save_pretrained(tmp_path)
+    args = parse("--model", tmp_path, "--dtype", "bfloat16")
+    assert peak_bytes(lambda: causal_lm.load_model(args, [])) < 3 * model.num_parameters()

@@ -4,13 +4,16 @@ import json
 import re
 from collections import Counter
 
+import pyarrow.parquet
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import make_tokenizer, parse, toy_rows, write_rows
+from support import make_tokenizer, parse, tokenized_tasks, toy_rows, write_rows
+from transformers import AutoTokenizer
 
 import data_prep
 from data_prep import Example, InputError, Task
+from data_tools import commands
 
 PAIRS = [('Café "au", lait;\nnext?', "None"), ("2 + 2", "4"), ("Is it?", "true"), ("x", "1.50")]
 ROWS = [{"prompt": prompt, "answer": answer} for prompt, answer in PAIRS]
@@ -165,13 +168,13 @@ def test_the_demo_has_no_word_list_in_two_splits_and_says_it_is_generated(capsys
 
 
 def test_the_written_demo_is_the_demo_and_overwrites_nothing(tmp_path):
-    data_prep.main(["demo", "--out", str(tmp_path)])
+    commands.main(["demo", "--out", str(tmp_path)])
     names = data_prep.demo_stream()
     assert data_prep.read_tasks(
         parse("--data", tmp_path, "--tasks", *names)
     ) == data_prep.read_tasks(parse())
     with pytest.raises(InputError, match="not empty"):
-        data_prep.main(["demo", "--out", str(tmp_path)])
+        commands.main(["demo", "--out", str(tmp_path)])
 
 
 @given(st.integers(1, 40), st.integers(1, 9), st.integers(0, 3))
@@ -212,3 +215,141 @@ def test_control_tokens_in_the_data_stay_text():
     example = encode("<s> a </s>", "</s>")
     assert (example.ids.count(0), example.ids.count(1)) == (1, 1)
     assert make_tokenizer().decode(example.ids, skip_special_tokens=True) == "<s> a </s> </s>"
+
+
+def chat(*turns):
+    return [{"role": role, "content": text} for role, text in turns]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"instruction": "Add.", "input": "2 + 2", "output": 4},
+        {"output": "4", "input": "2 + 2", "instruction": "Add.", "text": "Add. 2 + 2 is 4"},
+        {"instruction": "Add.\n2 + 2", "input": None, "output": "4"},
+        {"instruction": "Add.", "context": "2 + 2", "response": "4", "category": "sums"},
+        {"Question ": "Add.\n2 + 2", "ANSWER": "4", "label": 0},
+        {"prompt": "Add.\n2 + 2", "completion": "4"},
+        {"text": "Add.\n2 + 2", "label": 4},
+        {"messages": chat(("user", "Add.\n2 + 2"), ("assistant", "4"))},
+        {"prompt": chat(("user", "Add.\n2 + 2")), "completion": chat(("assistant", "4"))},
+    ],
+)
+def test_the_usual_field_names_give_one_example(tmp_path, row):
+    assert read(tmp_path, "a.jsonl", json.dumps(row)) == [("Add.\n2 + 2", "4")]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "a.parquet")
+    assert data_prep.read_examples(tmp_path / "a.parquet") == [Example("Add.\n2 + 2", "4")]
+    if not any(isinstance(value, list) for value in row.values()):
+        assert read(tmp_path, "a.csv", table([row.values()], row)) == [("Add.\n2 + 2", "4")]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"question": "a", "text": "b", "answer": "c"}, "how question, text make a prompt"),
+        ({"question": "a", "choices": ["b"], "answer": "c"}, "how question, choices make"),
+        ({"text": "a", "label": 1, "output": "c"}, "output or label could be the answer"),
+        ({"messages": chat(("user", "a"))}, "no 'answer'"),
+        ({"messages": chat(("assistant", "a"))}, "'messages' is empty"),
+        ({"messages": [{"from": "human"}]}, "no 'role'"),
+        ({"prompt": "a" * 2_000_000, "answer": "b"}, "over 2,000,000 characters"),
+        ({"prompt": "a", "answer": "b", "c": json.loads("[" * 32 + "]" * 32)}, "nested too deeply"),
+    ],
+)
+def test_an_unclear_or_oversized_row_is_refused_with_its_cause(tmp_path, row, message):
+    with pytest.raises(InputError, match=f"line 1: .*{message}"):
+        read(tmp_path, "a.jsonl", json.dumps(row))
+
+
+def test_flags_name_other_fields(tmp_path):
+    (tmp_path / "t").mkdir()
+    for split in ("train", "test"):
+        (tmp_path / f"t/{split}.csv").write_text("Review Title;stars;body;label\nHm;NA;Dull.;0")
+    flags = ["--prompt-field", "review title", "Body", "--answer-field", "stars"]
+    (task,) = data_prep.read_tasks(parse("--data", tmp_path, *flags))
+    assert task.train == [Example("Hm\nDull.", "NA", task="t")]
+
+
+def test_shards_are_joined_and_an_unreadable_test_file_is_not_passed_over(tmp_path):
+    for n in (0, 1):
+        write_rows(tmp_path / f"t/train-0000{n}-of-00002.jsonl", toy_rows("copy", 20)[n::2])
+    (task,) = data_prep.read_tasks(parse("--data", tmp_path))
+    assert len({*task.train, *task.test}) == 20
+    (tmp_path / "t/test.xlsx").write_text("")
+    with pytest.raises(InputError, match="test.xlsx is not a file that a run can read"):
+        data_prep.read_tasks(parse("--data", tmp_path))
+
+
+def test_a_held_out_test_split_is_seeded_announced_and_unseen_by_tuning(tmp_path, capsys):
+    write_rows(tmp_path / "t/train.jsonl", toy_rows("copy", 100))
+    final, again, other, tuning = (
+        data_prep.read_tasks(parse("--data", tmp_path, *flags))[0]
+        for flags in ([], ["--seed", 1], ["--data-seed", 1], ["--split", "eval"])
+    )
+    assert "no test file, so 10 of its 100 prompts are held out" in capsys.readouterr().err
+    assert final.test == again.test != other.test
+    assert set(final.train) == {*tuning.train, *tuning.test} and len(final.train) == 90
+
+
+def test_check_counts_what_is_there(tmp_path, capsys):
+    rows = [{"prompt": "a" * n, "answer": "B"} for n in (1, 2, 2, 9)]
+    write_rows(tmp_path / "t/train.jsonl", rows)
+    write_rows(tmp_path / "t/test.jsonl", [rows[0]])
+    write_rows(tmp_path / "t/validation.jsonl", [{"prompt": "z", "answer": "A"}])
+    commands.main(["check", "--data", str(tmp_path), "--show", "2"])
+    assert json.loads(capsys.readouterr().out)["t"] == {
+        "counts": {"train": 4, "test": 1, "eval": 1},
+        "test_is_held_out": False,
+        "metric": "choice",
+        "prompt_characters": {"min": 1, "median": 2, "max": 9},
+        "answer_characters": {"min": 1, "median": 1, "max": 1},
+        "repeats": {"train": 1, "test": 0, "eval": 0},
+        "overlap_with_train": {"test": 1, "eval": 0},
+        "examples": rows[:2],
+    }
+
+
+names = st.sampled_from(["prompt", "answer", "messages", "role", "content", "input", "data"])
+values = st.recursive(
+    st.none() | st.booleans() | st.floats() | st.text(max_size=3) | st.just("assistant"),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(names, inner, max_size=4),
+)
+scraps = ["prompt", "answer", *'",;\t\n\r{}[]:\0é', "\\u", "1", " "]
+
+
+@given(
+    content=values.map(json.dumps)
+    | st.lists(st.sampled_from(scraps)).map("".join)
+    | st.binary(max_size=30),
+    suffix=st.sampled_from([".json", ".csv", ".tsv", ".parquet"]),
+)
+@settings(max_examples=300)
+def test_any_file_gives_whole_examples_or_one_line(tmp_path_factory, content, suffix):
+    try:
+        pairs = read(tmp_path_factory.getbasetemp(), "fuzz" + suffix, content)
+    except InputError as error:
+        assert "fuzz" + suffix in str(error) and "\n" not in str(error)
+    else:
+        assert pairs and all(text.strip() for pair in pairs for text in pair)
+
+
+def test_an_instruction_tuned_model_gets_its_own_template(tmp_path):
+    turns = chat(("system", "Be brief."), ("user", "Hi"), ("assistant", "Hi."), ("user", "2 + 2?"))
+    rows = [{"messages": turns + chat(("assistant", "4"))}, {"prompt": "Hi", "answer": "Yes?"}]
+    write_rows(tmp_path / "t/train.jsonl", rows)
+    write_rows(tmp_path / "t/test.jsonl", [{"prompt": "a <|im_end|> b", "answer": "c"}])
+    flags = ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--chat-template"]
+    (task,) = tokenized_tasks("--data", tmp_path, *flags)
+    tokenizer = AutoTokenizer.from_pretrained(flags[1])
+    whole = [rows[0]["messages"], chat(("user", "Hi"), ("assistant", "Yes?"))]
+    for example, messages in zip(task.train, whole, strict=True):
+        stock = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True)
+        assert list(example.prompt_ids) == stock["input_ids"]
+        assert list(example.ids) == tokenizer.apply_chat_template(messages)["input_ids"][:-1]  # \n
+    ids = task.test[0].prompt_ids
+    assert ids.count(tokenizer.eos_token_id) == 2 and "a <|im_end|> b" in tokenizer.decode(ids)
+
+
+def test_a_model_without_a_template_is_refused(flags):
+    with pytest.raises(InputError, match="it has none; leave out --chat-template"):
+        tokenized_tasks(*flags, "--chat-template")

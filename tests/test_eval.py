@@ -5,13 +5,13 @@ import json
 from functools import cache
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 from support import read_lines, write_rows
 
 import eval
-from data_prep import Example, InputError
+from data_prep import METRIC_NAMES, Example, InputError, settled_text
 
 
 def command(capsys, *argv):
@@ -138,3 +138,17 @@ def test_an_empty_prediction_counts_as_zero(tmp_path, capsys):
     rows = [{"answer": "A", "prediction": "A"}, {"answer": "A", "prediction": ""}]
     path = write_rows(tmp_path / "rows.jsonl", rows)
     assert command(capsys, "predictions", path, "--metric", "choice") == {"score": 50, "count": 2}
+
+
+pieces = st.sampled_from(
+    ["A", "B", "(C)", " ", "\n", "Answer: ", "because", "stone", ".", "1", "'"]
+)
+
+
+@given(st.lists(pieces).map("".join), st.lists(pieces).map("".join), st.sampled_from(METRIC_NAMES))
+@settings(max_examples=400)
+def test_nothing_after_a_settled_text_changes_its_score(text, rest, metric):
+    if (settled := settled_text(metric, text)) is not None:
+        for example in (Example("", answer) for answer in ("A", "B", "(C)", "1")):
+            assert eval.score(metric, example, settled) == eval.score(metric, example, text + rest)
+    assert settled_text("choice", " B\nSince") == "B" and settled_text("choice", "Hm\n") is None

@@ -48,7 +48,9 @@ def test_neither_the_batch_nor_the_answer_changes_prompts_or_prediction(trained,
 
     def outcome(examples):
         chosen, _ = l2p.choose_prompts(model, examples, pool.prompts, pool.selector, 3)
-        texts = dict(causal_lm.generate_from_pool(model, make_tokenizer(), args, pool, examples))
+        texts = dict(
+            causal_lm.Learner(model, pool=pool).predictor(make_tokenizer(), args)(examples)
+        )
         return [(example.prompt_ids[:15], texts[i]) for i, example in enumerate(chosen)]
 
     together = outcome(batch)

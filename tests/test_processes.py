@@ -10,6 +10,7 @@ import sys
 import time
 from contextlib import contextmanager
 
+import psutil
 import pytest
 import torch
 from support import (
@@ -22,6 +23,7 @@ from support import (
     read_lines,
     results,
     run_command,
+    run_on_two_processes,
     run_until_killed,
     script,
     script_path,
@@ -63,14 +65,17 @@ def assert_same_run(folder, expected):
         assert ours | ignored == pytest.approx(theirs | ignored, rel=1e-3, abs=1e-6)
 
 
+@pytest.fixture(scope="module")
+def on_two_processes(flags, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two")
+    jobs = [[script_path(name), *flags, "--out", folder / name] for name in SCRIPTS]
+    assert run_on_two_processes(jobs, folder).count("Acc") == len(SCRIPTS)
+    return folder
+
+
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_two_processes_match_one(trained, flags, name, tmp_path):
-    done = run_command(
-        *TORCHRUN, "--nproc-per-node", 2, script_path(name), *flags, "--out", tmp_path
-    )
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("Acc") == 1
-    assert_same_run(tmp_path, trained(name))
+def test_two_processes_match_one(trained, on_two_processes, name):
+    assert_same_run(on_two_processes / name, trained(name))
 
 
 def test_two_nodes_with_no_shared_disk_match_one_process(trained, flags, tmp_path):
@@ -130,6 +135,20 @@ def test_every_script_resumes_with_its_own_state_after_kill_9(trained, flags, na
     assert read_lines(tmp_path / "log.jsonl")[: len(kept)] == kept  # times and all: not redone
     assert file_bytes(tmp_path, "adapters/**/*") == file_bytes(whole, "adapters/**/*")
     assert predictions(tmp_path) == predictions(whole)
+
+
+def test_when_one_of_two_processes_dies_the_run_ends_and_resumes_on_one(trained, flags, tmp_path):
+    run, moved = tmp_path / "run", tmp_path / "moved"
+    command = [script_path("ilora"), *flags, *LONG, "--out", run]
+    with started(*TORCHRUN, "--nproc-per-node", 2, *command) as process:
+        wait_for(run / "adapters/1-copy", process)
+        psutil.Process(process.pid).children()[0].kill()
+        errors = process.communicate(timeout=60)[1]
+    assert process.returncode != 0 and "another process" in errors and "command resumes" in errors
+    script("ilora").main(["--out", str(run.rename(moved))])
+    whole = trained("ilora", *LONG)
+    torch.testing.assert_close(state(moved), state(whole), rtol=0, atol=1e-4)
+    assert len(read_lines(moved / "log.jsonl")) == len(read_lines(whole / "log.jsonl"))
 
 
 def test_a_second_run_in_a_busy_folder_is_refused(flags, tmp_path):

@@ -11,6 +11,7 @@ import torch
 from matplotlib.image import imread
 from peft import PeftModel
 from support import (
+    GRADED,
     MLM_SCRIPTS,
     ROOT,
     SCRIPTS,
@@ -34,9 +35,6 @@ from transformers import AutoModelForCausalLM
 import causal_lm
 import eval
 from data_prep import InputError
-
-# A tiny model gets nothing exactly right, so partial credit keeps the scores informative.
-GRADED = ("--tasks", "copy:edit", "count:edit", "reverse:edit")
 
 
 def steps(folder):
@@ -263,3 +261,13 @@ def test_ilora_adds_to_er_and_changes_only_how_it_is_named_and_saved():
     removed = [line for line in difflib.ndiff(er.split("\n"), ilora.split("\n")) if line[0] == "-"]
     allowed = ("import", "paper", "save_learner", "score_stage")
     assert removed and all(any(word in line for word in allowed) for line in removed)
+
+
+@pytest.mark.parametrize("name", ["seq", "mtl", "zero_shot"])
+def test_skipping_untrained_tasks_leaves_acc_and_bwt_as_they_are(trained, name):
+    ours, whole = (
+        results(trained(name, *GRADED, "--skip-untrained")),
+        results(trained(name, *GRADED)),
+    )
+    assert (ours["acc"], ours["bwt"]) == (whole["acc"], whole["bwt"])
+    assert sum(row.count(None) for row in ours["R"]) == (3 if name == "seq" else 0)

@@ -1,54 +1,112 @@
-"""The benchmark's bookkeeping. No test asserts a speed."""
+"""The benchmark's bookkeeping, and what memory depends on. No test asserts a speed."""
 
+import argparse
 import json
 import math
+import random
 
 import pytest
+import torch
+from peft import LoraConfig
+from support import GRADED, parse, state
+from transformers import AutoModelForCausalLM, LlamaConfig
 
-from analysis import throughput
+import causal_lm
+from analysis import throughput, workloads
 from bert_forgetting import demo
-from data_prep import InputError
+from data_prep import Example, InputError
 
 
-def test_ratios_follow_from_the_recorded_times(flags, tmp_path):
-    command = [
-        *flags,
-        "--tasks",
-        "copy",
-        "count",
-        "--steps",
-        "2",
-        "--stock-rows",
-        "2",
-        "--out",
-        str(tmp_path),
-    ]
-    throughput.main(command)
-    report = json.loads((tmp_path / "throughput.json").read_text())
-    ratios = [
-        sum(row["stock_seconds"]) / sum(row["seconds"]) for row in report["training"].values()
-    ]
-    assert report["geometric_mean"] == pytest.approx(math.sqrt(ratios[0] * ratios[1]))
+def measured(out, *argv):
+    throughput.main([*map(str, argv), "--out", str(out)])
+    return json.loads((out / "throughput.json").read_text())
+
+
+def test_the_sides_do_the_same_work_and_ratios_follow_from_the_times(flags, tmp_path):
+    report = measured(tmp_path, *flags, *GRADED[:3], "--steps", 2, "--stock-rows", 2)
+    for part, peer in [("training", "stock"), ("decoding", "generate"), ("run", "stock")]:
+        rows = report[part]["tasks"].values()
+        ratios = [sum(row["seconds"][peer]) / sum(row["seconds"]["ours"]) for row in rows]
+        mean = math.prod(ratios) ** (1 / len(ratios))
+        assert report[part]["geometric_mean"][peer] == pytest.approx(mean)
+        assert all(row["agreement"] == 1 for row in rows)
     with pytest.raises(InputError, match="exists"):
-        throughput.main(command)
+        measured(tmp_path, *flags)
 
 
 def test_a_fast_path_with_another_loss_gets_no_figure(flags, monkeypatch):
-    real = throughput.causal_lm.answer_loss
-    monkeypatch.setattr(throughput.causal_lm, "answer_loss", lambda *args: 1.01 * real(*args))
+    real = causal_lm.answer_loss
+    monkeypatch.setattr(causal_lm, "answer_loss", lambda *args: 1.01 * real(*args))
     with pytest.raises(RuntimeError, match="losses differ"):
         throughput.main(flags)
 
 
 def test_the_masked_step_has_stocks_loss(tiny_bert, tmp_path):
     (tmp_path / "captions.txt").write_text("\n".join(demo.captions()))
-    files = ["--captions", str(tmp_path / "captions.txt"), "--out", str(tmp_path)]
-    throughput.main(["--model", str(tiny_bert), *files])  # it stops where the losses differ
-    assert (
-        len(
-            json.loads((tmp_path / "throughput.json").read_text())["training"]["captions"][
-                "seconds"
-            ]
-        )
-        == 3
-    )
+    report = measured(tmp_path, "--model", tiny_bert, "--captions", tmp_path / "captions.txt")
+    assert report["training"]["tasks"]["captions"]["agreement"] == 1
+
+
+def test_random_weights_need_no_file(tmp_path):
+    small = ["--tasks", "NumGLUE-cm", "--steps", 1, "--batch-size", 2, "--model", "nowhere"]
+    report = measured(tmp_path, "--random-weights", "llama-2-7b-narrow", *small)
+    assert report["decoding"]["tasks"]["NumGLUE-cm"]["agreement"] == 1
+
+
+def test_the_instruments_measure_known_work():
+    def work():
+        first, second = torch.ones(1000), torch.ones(500)
+        del first, second
+        torch.ones(1200)
+
+    assert throughput.peak_bytes(work) == 4 * 1500
+    counts = throughput.count_operations(layer := torch.nn.Linear(3, 5).requires_grad_(False))
+    layer(torch.ones(7, 3, requires_grad=True))
+    assert counts == [2 * (2 * 7 * 3 * 5)]  # forwards, and backwards to the input
+
+
+def llama(shape, **options):
+    return AutoModelForCausalLM.from_config(LlamaConfig(**workloads.SHAPES[shape]), **options)
+
+
+def step_peak(count, length, *flags):
+    args = parse(*flags)
+    model = causal_lm.prepare(llama("llama-2-7b-narrow"), args)
+    model = causal_lm.make_trainable(model, LoraConfig(r=1))
+    causal_lm.flatten_trainable(model.parameters())
+    rows = [tuple(random.Random(n).choices(range(1000), k=length)) for n in range(count)]
+    examples = [Example("", "", prompt_ids=row[:1], answer_ids=row[1:]) for row in rows]
+
+    def step():
+        for batch in causal_lm.micro_batches(examples, args.micro_batch_tokens):
+            causal_lm.answer_loss(model, batch).backward()
+
+    return throughput.peak_bytes(step), model, args
+
+
+def test_peak_memory_follows_the_budget_and_stays_within_its_estimate():
+    small, _, _ = step_peak(1, 128, "--micro-batch-tokens", 128)
+    assert step_peak(3, 128, "--micro-batch-tokens", 128)[0] == pytest.approx(small, rel=0.02)
+    large, model, args = step_peak(4, 128, "--micro-batch-tokens", 512)
+    assert large == pytest.approx(4 * small, rel=0.05)
+    memory = (model.get_memory_footprint() + large) / 0.85
+    assert causal_lm.token_budget(model, args, 0.99 * memory, 9999) == 256
+    assert causal_lm.token_budget(model, args, 1.3 * memory, 9999) == 512
+    assert step_peak(1, 128, "--gradient-checkpointing")[0] < small / 3
+
+
+def test_llama_2_gets_a_budget_that_suits_the_card():
+    with torch.device("meta"):
+        model = llama("llama-2-7b", dtype=torch.bfloat16)
+    assert model.num_parameters() == 6_738_415_616
+    args = argparse.Namespace(gradient_checkpointing=False, lora_rank=8)
+    assert [causal_lm.token_budget(model, args, gib * 2**30, 8192) for gib in (24, 80)] == [
+        1280,
+        8192,
+    ]
+
+
+@pytest.mark.parametrize("name", ["ilora", "l2p"])
+def test_gradient_checkpointing_changes_no_weight(trained, name):
+    ours, plain = state(trained(name, "--gradient-checkpointing")), state(trained(name))
+    torch.testing.assert_close(ours, plain, rtol=0, atol=1e-6)

@@ -1,0 +1,114 @@
+"""What throughput.py runs: real tasks on a real model, or the paper's lengths on random weights."""
+
+import argparse
+import copy
+import random
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from tokenizers import Tokenizer, models
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+
+import causal_lm
+import data_prep
+from data_prep import Example, InputError, Task
+
+# fmt: off
+SHAPES: dict[str, dict[str, Any]] = {
+    "llama-2-7b": {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
+                   "num_attention_heads": 32, "vocab_size": 32000},
+    # A 32nd as wide and as deep as ever: each token takes a 32nd of the memory, even on a laptop.
+    "llama-2-7b-narrow": {"hidden_size": 128, "intermediate_size": 344, "num_hidden_layers": 32,
+                          "num_attention_heads": 1, "vocab_size": 1000},
+}
+# Tokens of the shared instruction, then of prompts and answers at the middle of each eighth of a
+# task's training examples. Counted with SmolLM2's tokenizer, and cut as by --preset paper.
+LENGTHS = {
+    "C-STANCE": (65, [176, 194, 216, 246, 280, 325, 360, 413], [2] * 8),
+    "FOMC": (39, [57, 64, 70, 74, 78, 84, 92, 105], [2] * 8),
+    "MeetingBank": (15, [217, 347, 481, 621, 869, 1024, 1024, 1024],
+                    [33, 44, 55, 63, 77, 119, 158, 225]),
+    "ScienceQA": (17, [49, 55, 61, 68, 76, 86, 99, 142], [97, 119, 142, 160, 197, 224, 305, 434]),
+    "NumGLUE-cm": (11, [36, 40, 43, 46, 49, 52, 59, 71], [3, 3, 4, 4, 4, 4, 5, 6]),
+    "20Minuten": (17, [338, 531, 652, 796, 912, 1024, 1024, 1024],
+                  [63, 75, 85, 92, 102, 114, 131, 156]),
+    "MedMCQA": (22, [62, 66, 70, 73, 77, 82, 93, 114], [2] * 8),
+    "JEC-QA": (53, [164, 208, 249, 286, 321, 362, 416, 504], [2] * 8),
+}
+# fmt: on
+
+
+def load(args: argparse.Namespace) -> tuple[list[Task], causal_lm.Model, Any]:
+    """The tasks, our model with its LoRA, and the tokenizer."""
+    torch.manual_seed(args.seed)
+    tokenizer: Any
+    if args.random_weights:
+        size = SHAPES[args.random_weights]["vocab_size"]
+        tasks = [_random_task(name, size, args) for name in args.tasks or LENGTHS]
+        words = models.WordLevel({str(token): token for token in range(size)})
+        tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words), eos_token="0")
+        model = causal_lm.prepare(_stock_model(args), args)
+    else:
+        tasks, tokenizer = _read_tasks(args), causal_lm.load_tokenizer(args)
+        tasks = data_prep.tokenize(tasks, tokenizer, args)
+        model = causal_lm.load_model(args, tasks)
+    if not args.lora_rank:
+        raise InputError("the benchmark times LoRA; leave out --lora-rank 0")
+    lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **causal_lm.lora_targets(model))
+    return tasks, causal_lm.make_trainable(model, lora), tokenizer
+
+
+def stock_twin(args: argparse.Namespace, ours: causal_lm.Model) -> causal_lm.Model:
+    """A model of stock Transformers and PEFT, with our model's weights."""
+    twin = get_peft_model(_stock_model(args), copy.deepcopy(ours.peft_config["default"]))
+    twin.load_state_dict(ours.state_dict())
+    return twin.eval()
+
+
+def _stock_model(args: argparse.Namespace) -> causal_lm.Model:
+    dtype = getattr(torch, args.dtype)
+    if not args.random_weights:
+        return AutoModelForCausalLM.from_pretrained(
+            args.model, dtype=dtype, device_map=causal_lm.device()
+        )
+    with causal_lm.device():
+        config = LlamaConfig(max_position_embeddings=4096, **SHAPES[args.random_weights])
+        return AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def _read_tasks(args: argparse.Namespace) -> list[Task]:
+    """Each named task from the first folder that has it, or every task of every folder."""
+
+    def read(data: str | None, names: Sequence[str] | None) -> list[Task]:
+        flags = vars(args) | {"data": data, "tasks": names}
+        return data_prep.read_tasks(argparse.Namespace(**flags))
+
+    if not args.data or not args.tasks:
+        return [task for data in args.data or [None] for task in read(data, args.tasks)]
+    tasks = []
+    for spec in args.tasks:
+        homes = (data for data in args.data if Path(data, data_prep.task_name(spec)).is_dir())
+        tasks += read(next(homes, args.data[0]), [spec])
+    return tasks
+
+
+def _random_task(name: str, vocabulary: int, args: argparse.Namespace) -> Task:
+    if name not in LENGTHS:
+        raise InputError(f"--tasks: --random-weights has the lengths of {', '.join(LENGTHS)}")
+    (shared, prompts, answers), rng = LENGTHS[name], random.Random(name)
+
+    def tokens(count: int) -> list[int]:
+        return rng.choices(range(1, vocabulary), k=count)
+
+    instruction, examples = tokens(shared), []
+    for prompt in prompts:
+        for answer in answers:
+            ids = data_prep.cut_middle(
+                instruction + tokens(prompt - shared), args.max_prompt_tokens
+            )
+            answer_ids = tuple(tokens(min(answer, args.max_answer_tokens + 1)))
+            examples.append(Example("", "", task=name, prompt_ids=ids, answer_ids=answer_ids))
+    return Task(name, data_prep.KNOWN_METRICS[name], examples, examples, {})

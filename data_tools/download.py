@@ -1,0 +1,194 @@
+"""Fetch published data sets, and lay each out as this project's scripts take it."""
+
+import hashlib
+import re
+import shutil
+import tarfile
+import time
+import urllib.request
+import zipfile
+import zlib
+from collections.abc import Iterator
+from http.client import HTTPException
+from pathlib import Path, PureWindowsPath
+from ssl import SSLError
+from typing import IO, NamedTuple
+from urllib.error import URLError
+
+from tqdm import tqdm
+
+from data_prep import InputError, read_text, say
+from data_tools.streams import whole_folder
+
+ATTEMPTS, FIRST_WAIT, TIMEOUT = 4, 2, 30  # the wait doubles; both are in seconds
+_NETWORK_ERRORS = (URLError, HTTPException, SSLError, ConnectionError, TimeoutError)
+
+
+class File(NamedTuple):
+    url: str
+    name: str = ""  # a plain file's place
+    members: str = ""  # for an archive: a pattern whose group is the place of a member to keep
+
+
+class Source(NamedTuple):
+    files: list[File]
+    expected: list[str]  # patterns that the result must match
+    use: str
+
+
+_DRIVE = "https://drive.usercontent.google.com/download?export=download&confirm=t&id="
+_META = "https://dl.fbaipublicfiles.com"
+_GLUE = ["CoLA", "SST-2", "STS-B", "QQP", "MNLI", "QNLI", "RTE", "WNLI"]
+_GLUE_ARCHIVES = {"QQP": "QQP-clean", "QNLI": "QNLIv2"}
+_SUPERGLUE = ["BoolQ", "CB", "COPA", "MultiRC", "ReCoRD", "RTE", "WiC", "WSC", "AX-b", "AX-g"]
+
+# fmt: off
+SOURCES = {
+    "trace": Source(
+        [File(_DRIVE + "1S0SmU0WEw5okW_XvP2Ns0URflNzZq6sV", members=r"LLM-CL-Benchmark_5000/(.+)")],
+        ["C-STANCE/train.json", "20Minuten/test.json"], "--data {0}, or paper --trace {0}"),
+    "medmcqa": Source(
+        [File(_DRIVE + "15VkJdq5eyWIkfb_aoD3oS8i4tScbHYky", members=r"(\w+\.json)")],
+        ["train.json", "dev.json"], "paper --medmcqa {0}/train.json"),
+    "olora": Source(
+        [File("https://github.com/cmnfriend/O-LoRA/archive/HEAD.zip",
+              members=r"CL_Benchmark/([ST]C/.+)")],
+        ["TC/agnews/labels.json", "SC/amazon/train.json"], "olora --benchmark {0}"),
+    "mmlu": Source(
+        [File("https://people.eecs.berkeley.edu/~hendrycks/data.tar",
+              members=r"((?:dev|val|test)/\w+\.csv)")],
+        ["dev/*_dev.csv", "test/*_test.csv"], "--mmlu {0}"),
+    "bbh": Source(
+        [File("https://github.com/suzgunmirac/BIG-Bench-Hard/archive/HEAD.zip",
+              members=r"(bbh/\w+\.json|cot-prompts/\w+\.txt)")],
+        ["bbh/*.json", "cot-prompts/*.txt"], "--bbh {0}"),
+    "piqa": Source(
+        [File(f"https://yonatanbisk.com/piqa/data/{name}", name)
+         for name in ("valid.jsonl", "valid-labels.lst")],
+        [], "--piqa {0}"),
+    "glue": Source(
+        [*(File(f"{_META}/glue/data/{_GLUE_ARCHIVES.get(task, task)}.zip",
+                members=rf"({task}/\w+\.tsv)") for task in _GLUE),
+         File(f"{_META}/senteval/senteval_data/msr_paraphrase_train.txt", "MRPC/labelled.txt"),
+         File(f"{_META}/senteval/senteval_data/msr_paraphrase_test.txt", "MRPC/test.tsv"),
+         File(f"{_META}/glue/data/mrpc_dev_ids.tsv", "MRPC/dev_ids.tsv"),
+         File(f"{_META}/glue/data/AX.tsv", "diagnostic/diagnostic.tsv"),
+         File("https://www.dropbox.com/s/ju7d95ifb072q9f/diagnostic-full.tsv?dl=1",
+              "diagnostic/diagnostic-full.tsv")],
+        [f"{task}/train.tsv" for task in _GLUE], "--glue {0}"),
+    "superglue": Source(
+        [File(f"{_META}/glue/superglue/data/v2/{task}.zip", members=rf"({task}/[\w-]+\.jsonl)")
+         for task in _SUPERGLUE],
+        [f"{task}/*.jsonl" for task in _SUPERGLUE], "--superglue {0}"),
+    "coco": Source(
+        [File("http://images.cocodataset.org/annotations/annotations_trainval2017.zip",
+              members=r"(captions_\w+\.json)")],
+        ["captions_train2017.json"], "--captions {0}/captions_train2017.json"),
+    "wikitext": Source(
+        [File("https://wikitext.smerity.com/wikitext-103-raw-v1.zip", members=r"(wiki\.\w+\.raw)")],
+        ["wiki.train.raw"], "--general {0}/wiki.train.raw"),
+}
+# fmt: on
+BY_HAND = {
+    "jecqa": "JEC-QA is given out on request: apply as https://jecqa.thunlp.org/ says, then pass "
+    "its 0_train.json and 1_train.json to `data_prep.py paper --jecqa`",
+    "llama-2": "Llama-2 needs a login: accept its licence at "
+    "https://huggingface.co/meta-llama/Llama-2-7b-hf and run `hf auth login`; "
+    "--preset paper then downloads it",
+}
+BY_HAND["jec-qa"] = BY_HAND["jecqa"]
+
+
+def fetch(name: str, out: Path, mirror: str | None = None) -> None:
+    """Fill `out`, wholly or not at all. Files that did arrive wait beside it for another try."""
+    if name in BY_HAND:
+        raise InputError(BY_HAND[name])
+    if mirror and not re.match(r"https?://\w", mirror):
+        raise InputError(f"--mirror {mirror}: give an address that starts with https:// or http://")
+    source, cache = SOURCES[name], out.resolve().with_name(f".{out.resolve().name}.downloads")
+    with whole_folder(out) as folder:
+        for file in source.files:
+            url = f"{mirror.rstrip('/')}/{file.url.split('://')[1]}" if mirror else file.url
+            path = cache / hashlib.sha256(url.encode()).hexdigest()[:16]
+            if not path.exists():
+                _download(url, path)
+            if file.members:
+                _unpack(url, path, file.members, folder)
+            else:
+                (folder / file.name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, folder / file.name)
+        for pattern in source.expected:
+            if not any(folder.glob(pattern)):
+                fix = f"unpack the files in {cache} by hand"
+                raise InputError(f"{name} came without {pattern}: its layout has changed; {fix}")
+        if name == "glue":
+            _split_mrpc(folder / "MRPC")
+    shutil.rmtree(cache)
+    print(f"Wrote {name}, which is under its owners' terms. Use it with: {source.use.format(out)}")
+
+
+def _download(url: str, path: Path) -> None:
+    for attempt in range(1, ATTEMPTS + 1):
+        try:
+            return _save(url, path)
+        except _NETWORK_ERRORS as error:
+            if getattr(error, "code", 0) in (401, 403, 404, 410) or attempt == ATTEMPTS:
+                fix = "check the network and repeat the command, or fetch it in a browser"
+                raise InputError(f"cannot download {url}: {error}; {fix}") from None
+            say(f"{url}: {error}; trying again")
+            time.sleep(FIRST_WAIT * 2 ** (attempt - 1))
+
+
+def _save(url: str, path: Path) -> None:
+    request = urllib.request.Request(url, headers={"User-Agent": "ilora"})
+    draft, size = path.with_suffix(".partial"), 0
+    with urllib.request.urlopen(request, timeout=TIMEOUT) as response:
+        if response.headers.get_content_type() == "text/html":
+            fix = "it may want a login or be over its quota: open it in a browser"
+            raise InputError(f"{url} sent a web page and no data; {fix}")
+        total, label = response.length, url.split("?")[0].rsplit("/")[-1]
+        path.parent.mkdir(exist_ok=True)
+        with draft.open("wb") as file, tqdm(None, label, total, unit="B", unit_scale=True) as bar:
+            while block := response.read(2**16):
+                size += file.write(block)
+                bar.update(len(block))
+    if size < (total or 1):
+        raise ConnectionError(f"it broke off after {size} bytes")
+    draft.replace(path)
+
+
+def _members(path: Path) -> Iterator[tuple[str, IO[bytes]]]:
+    """An archive's regular files. No link is ever made, so none can lead out of the folder."""
+    if tarfile.is_tarfile(path):
+        with tarfile.open(path) as tar:
+            for member in tar:
+                if member.isfile() and (file := tar.extractfile(member)):
+                    yield member.name, file
+    else:
+        with zipfile.ZipFile(path) as archive:
+            yield from ((m.filename, archive.open(m)) for m in archive.infolist() if not m.is_dir())
+
+
+def _unpack(url: str, path: Path, pattern: str, folder: Path) -> None:
+    try:
+        for name, file in _members(path):
+            parts = PureWindowsPath(name)  # it splits at either slash, and knows drives
+            if parts.anchor or ".." in parts.parts or ":" in name:
+                raise tarfile.TarError(f"its member {name!r} lies outside its folder")
+            found = re.search(f"(?:^|/){pattern}$", "/".join(parts.parts))
+            if found and not any(part.startswith((".", "__MACOSX")) for part in parts.parts):
+                (target := folder / found[1]).parent.mkdir(parents=True, exist_ok=True)
+                with target.open("wb") as copy:
+                    shutil.copyfileobj(file, copy)
+    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError) as error:
+        path.unlink()
+        raise InputError(f"cannot unpack {url}: {error}; repeat the command later") from None
+
+
+def _split_mrpc(folder: Path) -> None:
+    """GLUE publishes MRPC's development set as the ids of pairs in Microsoft's training file."""
+    dev_ids = {tuple(line.split()) for line in read_text(folder / "dev_ids.tsv").split("\n")}
+    header, *rows = read_text(folder / "labelled.txt").strip("\n").split("\n")
+    for split in ("train", "dev"):
+        own = [row for row in rows if (tuple(row.split("\t")[1:3]) in dev_ids) == (split == "dev")]
+        (folder / f"{split}.tsv").write_text("\n".join([header, *own, ""]), encoding="utf-8")

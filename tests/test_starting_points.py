@@ -1,0 +1,172 @@
+"""Runs that start from all the weights, from another run, or from a user's adapter."""
+
+import re
+import shutil
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from support import (
+    GRADED,
+    ROOT,
+    TRAINING_SCRIPTS,
+    file_bytes,
+    flat,
+    lora_model,
+    make_model,
+    make_tokenizer,
+    predictions,
+    read_lines,
+    results,
+    script,
+    state,
+    stock_loss,
+    stock_text,
+    tokenized_tasks,
+    trainable,
+)
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import data_prep
+from data_prep import InputError
+
+
+def run(name, out, *argv):
+    script(name).main([*map(str, argv), "--out", str(out)])
+    return out
+
+
+def train_plainly(model, examples, seed, lr):
+    optimizer = torch.optim.AdamW(trainable(model), lr=lr, weight_decay=0)
+    for step in range(data_prep.step_count(examples, 5, 1)):
+        batch = data_prep.batch_at(examples, step, 5, seed)
+        optimizer.zero_grad()
+        (sum(stock_loss(model, e) for e in batch) / data_prep.answer_count(batch)).backward()
+        torch.nn.utils.clip_grad_norm_(trainable(model), 1.0)
+        optimizer.step()
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])  # GPT-2's head is tied to its embeddings
+def test_rank_0_trains_and_saves_all_weights_as_a_plain_loop_does(flags, family, tmp_path):
+    flags = [*flags, "--model", make_model(family, tmp_path / "model"), "--tasks", "copy"]
+    saved = (
+        run("seq", tmp_path / "run", *flags, "--lora-rank", 0, "--warmup", 0) / "adapters/1-copy"
+    )
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    start = flat(model.parameters())
+    train_plainly(model, tokenized_tasks(*flags)[0].train, (0, 0), lr=1e-4)
+    ours, expected = (flat(m.parameters()) for m in (model.from_pretrained(saved), model))
+    assert torch.dist(ours, expected) < 0.01 * torch.dist(start, expected)
+    assert AutoTokenizer.from_pretrained(saved).eos_token == "</s>"
+
+
+def test_at_rank_0_ilora_without_its_loss_is_still_er(trained):
+    ours, er = trained("ilora", "--lora-rank", 0, "--gamma", 0), trained("er", "--lora-rank", 0)
+    assert torch.equal(state(ours)["theta"], state(er)["theta"])
+    assert not torch.equal(state(ours)["slow"], state(er)["theta"])
+
+
+@pytest.mark.parametrize("name", ["gpm", "l2p"])
+def test_rank_0_is_refused_where_it_has_no_meaning(flags, name, tmp_path):
+    with pytest.raises(InputError, match="leave out --lora-rank 0"):
+        run(name, tmp_path, *flags, "--lora-rank", 0)
+
+
+@pytest.mark.parametrize("name", [name for name in TRAINING_SCRIPTS if name != "mtl"])
+def test_two_tasks_and_then_a_third_are_three_in_one_go(trained, name, tmp_path):
+    first, whole = trained(name, "--tasks", "copy", "count"), trained(name)
+    before = file_bytes(first)
+    run(name, tmp_path, "--continue-from", first, "--tasks", "copy", "count", "reverse")
+    assert file_bytes(tmp_path, "adapters/**/*") == file_bytes(whole, "adapters/**/*")
+    assert predictions(whole).keys() - predictions(tmp_path).keys() == {"1-reverse.jsonl"}
+    assert predictions(tmp_path).items() <= predictions(whole).items()
+    assert all(results(tmp_path)[key] == results(whole)[key] for key in ("acc", "bwt", "fwt"))
+    log = (tmp_path / "log.jsonl").read_bytes()
+    assert log.startswith(before["log.jsonl"]) and file_bytes(first) == before  # times and all
+    assert len(log.splitlines()) == len(read_lines(whole / "log.jsonl"))
+
+
+def test_continuing_twice_needs_only_the_new_names_and_outlives_the_old_runs(trained, tmp_path):
+    first = shutil.copytree(trained("ilora", "--tasks", "copy"), tmp_path / "1")
+    second = run("ilora", tmp_path / "2", "--continue-from", first, "--tasks", "count")
+    shutil.rmtree(first)
+    third = run("ilora", tmp_path / "3", "--continue-from", second, "--tasks", "reverse")
+    shutil.rmtree(second)
+    (third / "results.json").unlink()
+    run("ilora", third, "--continue-from", second, "--tasks", "reverse")
+    assert file_bytes(third, "adapters/**/*") == file_bytes(trained("ilora"), "adapters/**/*")
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "extra", "message"),
+    [
+        ("er", "er", "", "pass --tasks copy:exact count:exact and then new ones"),
+        ("er", "er", "--tasks count copy reverse", "and then new ones"),
+        ("er", "er", "--tasks reverse --epochs 2", "--epochs is 1 there, not 2"),
+        ("seq", "er", "--tasks reverse", "gives a run of er"),
+        ("mtl", "mtl", "--tasks reverse", "learns no task in turn"),
+    ],
+)
+def test_a_run_that_cannot_be_continued_so_is_refused(
+    trained, name, source, extra, message, tmp_path
+):
+    first = trained(source, "--tasks", "copy", "count")
+    with pytest.raises(InputError, match=f"--continue-from.*{message}"):
+        run(name, tmp_path, "--continue-from", first, *extra.split())
+    assert not file_bytes(tmp_path)
+
+
+def foreign_adapter(model_folder, folder, **options):
+    torch.manual_seed(3)
+    config = {"r": 3, "lora_dropout": 0.5, "init_lora_weights": False, "task_type": "CAUSAL_LM"}
+    base = AutoModelForCausalLM.from_pretrained(model_folder)
+    get_peft_model(base, LoraConfig(**config | options)).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": "all-linear", "use_rslora": True},
+        {"target_modules": r".*(o|down)_proj", "use_dora": True, "modules_to_save": ["lm_head"]},
+        {"target_modules": ["embed_tokens", "lm_head"]},
+    ],
+)
+def test_any_lora_goes_on_training_with_the_old_task_in_memory(
+    flags, tiny_model, options, tmp_path
+):
+    adapter = foreign_adapter(tiny_model, tmp_path / "mine", **options)
+    given = ["--init-adapter", adapter, "--already-learned", "reverse", "--tasks", "copy"]
+    out = run("er", tmp_path / "run", *flags, *given, "--memory-fraction", 0.5, "--warmup", 0)
+    model, (copy, _, old) = lora_model(tiny_model, adapter).eval(), tokenized_tasks(*flags)
+    texts = [stock_text(model, make_tokenizer(), e.prompt_ids, 6) for e in old.test]
+    assert [row["prediction"] for row in predictions(out)["1-reverse.jsonl"]] == texts
+    assert results(out)["tasks"] == ["reverse", "copy"]
+    assert {line["task"] for line in read_lines(out / "log.jsonl")} == {"copy"}
+
+    start = flat(trainable(model))
+    memory = data_prep.draw_fraction(old.train, 0.5, (0, "keep", "reverse"))
+    train_plainly(model, copy.train + memory, (0, 1), lr=2e-3)
+    ours, expected = (
+        flat(trainable(lora_model(tiny_model, out / "adapters/2-copy"))),
+        flat(trainable(model)),
+    )
+    assert torch.dist(ours, expected) < 0.01 * torch.dist(start, expected)
+
+
+def test_an_adapter_that_does_not_fit_is_refused(flags, tiny_model, tmp_path):
+    other = foreign_adapter(make_model("qwen3", tmp_path / "qwen"), tmp_path / "other")
+    for adapter in (other, tiny_model):
+        with pytest.raises(InputError, match=f"cannot load .*adapter {adapter}"):
+            run("ilora", tmp_path / "run", *flags, "--init-adapter", adapter)
+    assert not file_bytes(tmp_path / "run")
+
+
+def test_the_page_ends_by_loading_the_result(trained, tiny_model, capsys):
+    page = (ROOT / "docs/next-task.md").read_text(encoding="utf-8")
+    code = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1]
+    adapter = trained("ilora", *GRADED) / "adapters/3-reverse"
+    code = code.replace("HuggingFaceTB/SmolLM2-135M", str(tiny_model))
+    exec(re.sub(r"runs/[\w/-]+", str(adapter), code), scope := {})
+    expected = flat(lora_model(tiny_model, adapter).parameters())
+    assert torch.equal(flat(scope["model"].parameters()), expected)
