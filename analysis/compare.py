@@ -1,0 +1,227 @@
+"""Compare runs (Tables 1 and 2, Fig. 3): Acc and BWT after each task, cost, and heatmaps.
+
+Runs that differ in --seed alone make one row: their mean, and its 95% interval by Student's t.
+Writes compare.md, .csv, .tex, .json and .png.
+
+    python analysis/compare.py runs/* --against er --out DIR
+"""
+
+import argparse
+import csv
+import io
+import json
+import math
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+import numpy as np
+
+import data_prep
+import eval
+from analysis import runs, style
+from analysis.runs import Finished
+from data_prep import InputError
+
+Figures = dict[tuple[str, str], float | None]  # by table and column
+TITLES = {
+    "summary": "After the last task",
+    "difference": "Paired difference from {against}",
+    "acc": "Acc after each task (the paper's Table 1)",
+    "bwt": "BWT after each task (the paper's Table 2)",
+}
+NOTE = "± is half the 95% interval over seeds; one seed gives none."
+
+
+def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = data_prep.FlagParser(__doc__)
+    add = parser.add_argument
+    add("runs", nargs="+", type=Path, metavar="RUN", help="finished runs on the same data")
+    add("--out", type=Path, required=True, metavar="DIR")
+    add("--against", metavar="ROW", help="for paired differences (default: er, or the first)")
+    add("--average-orders", action="store_true", help="take runs whose tasks differ in order")
+    return parser.parse_args(argv)
+
+
+def t_quantile(degrees: int) -> float:
+    """The 97.5% point of Student's t. With t = √ν·tan(x), the density of x is cos(x)^(ν − 1)."""
+    edges = np.linspace(0, math.pi / 2, 20_001)
+    mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (degrees - 1))
+    return math.sqrt(degrees) * math.tan(np.interp(0.95, mass / mass[-1], edges[1:]))
+
+
+def estimate(values: Iterable[float | None]) -> dict[str, Any]:
+    known = [value for value in values if value is not None]
+    n = len(known)
+    interval = t_quantile(n - 1) * stdev(known) / math.sqrt(n) if n > 1 else None
+    return {"mean": fmean(known) if known else None, "interval": interval, "values": known}
+
+
+def mean_or_none(values: Iterable[float | None]) -> float | None:
+    values = list(values)
+    known = [value for value in values if value is not None]
+    return fmean(known) if len(known) == len(values) else None
+
+
+def figures(run: Finished, columns: Sequence[str]) -> Figures:
+    path = run.folder / "log.jsonl"
+    try:
+        steps = [json.loads(line) for line in path.read_bytes().splitlines()]
+        tokens, seconds = (sum(step[key] for step in steps) for key in ("tokens", "seconds"))
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{path} is damaged; restore it") from None
+    last = {name: run.results[name.lower()][-1] for name in ("Acc", "BWT", "FWT")}
+    last |= {"training tokens": tokens, "training seconds": seconds}
+    found: Figures = {("summary", name): value for name, value in last.items()}
+    for name in ("acc", "bwt"):  # a run of one stage has the last column alone
+        values = [None] * (len(columns) - len(run.results[name])) + run.results[name]
+        found |= {(name, column): value for column, value in zip(columns, values, strict=True)}
+    return found
+
+
+def grouped(finished: Sequence[Finished]) -> dict[str, dict[int, list[Finished]]]:
+    """Runs by row and seed. Each seed must have each order of tasks once."""
+    groups: dict[str, dict[int, list[Finished]]] = {}
+    for run in finished:
+        groups.setdefault(run.label, {}).setdefault(run.flags["seed"], []).append(run)
+    for label, seeds in groups.items():
+        for seed, group in seeds.items():
+            for order in (run.results["tasks"] for run in finished):
+                found = [str(run.folder) for run in group if run.results["tasks"] == order]
+                if len(found) > 1:
+                    raise InputError(f"{' and '.join(found)} repeat one run; give one of them")
+                if not found:
+                    missing = f"{label} has no run of seed {seed} in the order {' '.join(order)}"
+                    raise InputError(f"{missing}; add it, or leave that order out")
+    return groups
+
+
+def tabulate(
+    groups: dict[str, dict[int, list[Finished]]], columns: Sequence[str], against: str
+) -> dict[str, Any]:
+    """Estimates by table, row and column. A seed counts once, as its mean over the orders."""
+    by_seed: dict[str, dict[int, Figures]] = {label: {} for label in groups}
+    for label, seeds in groups.items():
+        for seed, group in sorted(seeds.items()):
+            orders = [figures(run, columns) for run in group]
+            by_seed[label][seed] = {k: mean_or_none(o[k] for o in orders) for k in orders[0]}
+    tables: dict[str, Any] = {name: {} for name in TITLES}
+    for label, own in by_seed.items():
+        for table, column in next(iter(own.values())):
+            cell = estimate(found[table, column] for found in own.values())
+            tables[table].setdefault(label, {})[column] = cell
+        for column in ("Acc", "BWT") if label != against else ():
+            key, other = ("summary", column), by_seed[against]
+            pairs = [(own[seed][key], other[seed][key]) for seed in own if seed in other]
+            cell = estimate(None if a is None or b is None else a - b for a, b in pairs)
+            tables["difference"].setdefault(label, {})[column] = cell
+    return {name: rows for name, rows in tables.items() if rows}
+
+
+def as_rows(name: str, table: dict[str, Any]) -> list[list[str]]:
+    def text(column: str, cell: dict[str, Any]) -> str:
+        if cell["mean"] is None:
+            return "-"
+        if name == "summary" and column.startswith("training"):
+            return f"{cell['mean']:,.0f}"
+        mean = f"{cell['mean']:+.1f}" if name == "difference" else f"{cell['mean']:.1f}"
+        return mean if cell["interval"] is None else f"{mean} ± {cell['interval']:.1f}"
+
+    rows = [["method", "seeds", *next(iter(table.values()))]]
+    for label, row in table.items():
+        seeds = max(len(cell["values"]) for cell in row.values())
+        rows.append([label, str(seeds), *(text(column, cell) for column, cell in row.items())])
+    return rows
+
+
+def as_markdown(results: dict[str, Any]) -> str:
+    parts = [
+        f"## {TITLES[name].format(**results)}\n\n{style.markdown(as_rows(name, table))}\n"
+        for name, table in results["tables"].items()
+    ]
+    return "\n".join([*parts, NOTE, ""])
+
+
+def as_csv(results: dict[str, Any]) -> str:
+    def text(name: str) -> str:  # a spreadsheet would make a formula, a number or a date of it
+        return f"'{name}" if re.match(r"\s*[=+\-@]|[\d\s.,:/eE+\-]+$", name) else name
+
+    writer = csv.writer(file := io.StringIO(), lineterminator="\n")
+    writer.writerow(["table", "method", "column", "mean", "interval", "seeds"])
+    for name, table in results["tables"].items():
+        for label, row in table.items():
+            for column, cell in row.items():
+                numbers = [cell["mean"], cell["interval"], len(cell["values"])]
+                writer.writerow([name, text(label), text(column), *numbers])
+    return "\ufeff" * (not file.getvalue().isascii()) + file.getvalue()  # the mark is for Excel
+
+
+def as_latex(results: dict[str, Any]) -> str:
+    signs = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    signs |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$"}
+    signs |= {sign: "\\" + sign for sign in "&%$#_{}"} | {"[": "{[}", "*": "{*}"}
+    escapes, lines = str.maketrans(signs), []
+    for name, table in results["tables"].items():
+        rows = [[cell.translate(escapes) for cell in row] for row in as_rows(name, table)]
+        header, *body = (" & ".join(row) + r" \\" for row in rows)
+        caption = f"{TITLES[name].format(**results)}. {NOTE}".translate(escapes)
+        lines += [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
+        lines += [rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}", r"\hline", header]
+        lines += [r"\hline", *body, r"\hline", r"\end{tabular}", r"\end{table}", ""]
+    return "\n".join(lines)
+
+
+def mean_matrix(group: Sequence[Finished]) -> dict[str, Any]:
+    """The results of the first run, with each score averaged over all of them."""
+
+    def mean_row(rows: Iterable[Sequence[float | None]]) -> list[float | None]:
+        return [mean_or_none(cells) for cells in zip(*rows, strict=True)]
+
+    R = [mean_row(rows) for rows in zip(*(run.results["R"] for run in group), strict=True)]
+    names = {key: group[0].results[key] for key in ("tasks", "metrics", "stages")}
+    return names | {"zero_shot": mean_row(run.results["zero_shot"] for run in group), "R": R}
+
+
+def draw(results: dict[str, Any]) -> Any:
+    matrices, tasks = results["matrices"], len(results["tasks"])
+    columns = min(len(matrices), 3 if tasks > 5 else 4)
+    rows = -(-len(matrices) // columns)
+    figure = style.figure(0.9 + (1.7 + 0.55 * tasks) * columns, (2.1 + 0.4 * tasks) * rows)
+    panels = figure.subplots(rows, columns, squeeze=False).flatten()
+    for n, (axes, (label, matrix)) in enumerate(zip(panels, matrices.items(), strict=False), 1):
+        image = eval.draw_scores(axes, matrix)
+        axes.set_title(eval.drawable(label, f"row {n}"), fontsize=11)
+    for axes in panels[len(matrices) :]:
+        axes.set_axis_off()
+    figure.colorbar(image, ax=panels, label="score, mean over seeds", aspect=20 * rows)
+    return figure
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_flags(argv)
+    finished = runs.read_runs(args.runs, unlabelled={"seed", "tasks"})
+    runs.require_same_data(finished, any_order=args.average_orders)
+    groups, tasks = grouped(finished), finished[0].results["tasks"]
+    against = args.against or ("er" if "er" in groups else next(iter(groups)))
+    if against not in groups:
+        raise InputError(f"--against {against}: choose from {', '.join(map(repr, groups))}")
+    in_order = [run for run in finished if run.results["tasks"] == tasks]
+    numbered = [f"task {k}" for k in range(1, len(tasks) + 1)]
+    results = {
+        "tasks": tasks,
+        "against": against,
+        "runs": {n: [str(run.folder) for run in finished if run.label == n] for n in groups},
+        "tables": tabulate(groups, tasks if in_order == finished else numbered, against),
+        "matrices": {n: mean_matrix([run for run in in_order if run.label == n]) for n in groups},
+    }
+    output = runs.Output("compare", args, finished)
+    if not output.results:
+        texts = {"md": as_markdown(results), "csv": as_csv(results), "tex": as_latex(results)}
+        output.finish(results, draw(results), **texts)
+    output.report(as_markdown(results).rstrip())
+
+
+if __name__ == "__main__":
+    eval.launch(main)

@@ -1,0 +1,256 @@
+"""Mode connectivity (Fig. 1): scores and loss on the line between the learners of adjacent tasks.
+
+Eq. 2: φ(λ) = (1 − λ)·θ_t + λ·θ_{t+1}. Acc-Pre is the mean score on the tasks up to t, Acc-Cur the
+score on task t + 1, and Acc-All the mean over both.
+
+    torchrun analysis/connectivity.py RUN... --out DIR
+    torchrun analysis/connectivity.py RUN --space product --points 21 --save-best --out DIR
+"""
+
+import argparse
+import json
+import math
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+import causal_lm
+import data_prep
+import eval
+from analysis import runs, style
+from analysis.runs import Finished, Weights
+from data_prep import InputError, Task, bounded, say
+
+SPACES = {"factor": "A and B mixed apart", "product": "the product B·A mixed"}
+
+
+def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = data_prep.FlagParser(__doc__)
+    runs.add_flags(parser)
+    add = parser.add_argument
+    add("runs", nargs="+", type=Path, metavar="RUN", help="finished runs on the same data")
+    add("--data", metavar="DIR", help="where the runs' data is now")
+    add("--points", type=bounded(int, 2), default=11, help="values of λ, both ends included")
+    add("--space", choices=SPACES, default="factor", help="mix LoRA's factors, or their product")
+    add("--save-best", action="store_true", help="save the learner at each path's best λ")
+    return parser.parse_args(argv)
+
+
+def interpolate(start: Weights, end: Weights, share: float, space: str) -> Weights:
+    """φ(λ). A mix of two products is one of twice the rank: [(1 − λ)·B₀, λ·B₁]·[A₀; A₁]."""
+    mixed = {}
+    for name, old in start.items():
+        if space == "product" and (".lora_A." in name or name.endswith("lora_embedding_A")):
+            mixed[name] = torch.cat([old, end[name]])
+        elif space == "product" and (".lora_B." in name or name.endswith("lora_embedding_B")):
+            mixed[name] = torch.cat([(1 - share) * old, share * end[name]], dim=1)
+        else:  # a whole number, such as how many prompts to take, is a setting and no weight
+            mixed[name] = old.lerp(end[name], share) if old.is_floating_point() else old
+    return mixed
+
+
+def save_point(like: Path, weights: Weights, space: str, folder: Path) -> None:
+    """Write a point of a path as a learner of the same form as its ends."""
+    folder.mkdir()
+    for path in filter(Path.is_file, like.iterdir()):
+        if path.suffix == ".safetensors":
+            part = {name: weights[name].contiguous() for name in shapes(path)}
+            save_file(part, folder / path.name, {"format": "pt"})
+        else:
+            shutil.copyfile(path, folder / path.name)
+    if space == "product" and (path := folder / "adapter_config.json").exists():
+        config = json.loads(path.read_text(encoding="utf-8"))
+        growth = math.sqrt(2) if config["use_rslora"] else 2  # alpha keeps the update's scale
+        for key, pattern, factor in [("r", "rank", 2), ("lora_alpha", "alpha", growth)]:
+            config[key] *= factor
+            layers = config[f"{pattern}_pattern"]
+            layers.update({name: factor * value for name, value in layers.items()})
+        path.write_text(json.dumps(config, indent=2), encoding="utf-8")
+
+
+def shapes(path: Path) -> dict[str, list[int]]:
+    with causal_lm.loading(str(path), "restore the file"), safe_open(path, "pt") as file:
+        names = file.keys()
+        return {name: file.get_slice(name).get_shape() for name in names}
+
+
+def check_has_paths(run: Finished, space: str) -> None:
+    if len(run.learners) < 2:
+        raise InputError(f"{run.folder} has no two learners to join; give a run of several stages")
+    runs.require_learners(run.learners)
+    first, *later = ([*map(shapes, sorted(f.glob("*.safetensors")))] for f in run.learners)
+    if any(other != first for other in later):
+        raise InputError(
+            f"{run.folder}: the learner of {run.flags['method']} grows with each task, so no line "
+            "joins two of them; leave this run out"
+        )
+    if space == "product" and any("magnitude" in name for file in first for name in file):
+        raise InputError(f"{run.folder}: DoRA's update is no product; pass --space factor")
+
+
+def validation_tasks(run: Finished, args: argparse.Namespace, tasks: list[Task]) -> list[Task]:
+    """Each task with the examples that choose λ as its `test`. None of them is a test example.
+
+    A task with no eval file has only examples that it was trained on to offer.
+    """
+    if args.split == "eval":
+        return tasks
+    chosen = []
+    for task in tasks:
+        examples, scored = [], {example.prompt for example in task.test}
+        if args.data is None or data_prep.split_files(Path(args.data, task.name), "eval"):
+            one = {"split": "eval", "tasks": [f"{task.name}:{task.metric}"], "already_learned": []}
+            examples = run.read_tasks(argparse.Namespace(**vars(args) | one))[0].test
+        if not (examples := [e for e in examples if e.prompt not in scored]):
+            say(f"{task.name} has no eval examples, so λ is chosen on a sample of its train file")
+            examples = data_prep.draw(task.train, len(task.test), (args.data_seed, task.name))
+        chosen.append(replace(task, test=examples))
+    return chosen
+
+
+@torch.no_grad()
+def mean_loss(learner: causal_lm.Learner, task: Task, max_tokens: int) -> float:
+    total = 0.0
+    for batch in causal_lm.micro_batches(task.test, max_tokens):
+        prompted, soft = learner.prompted(batch, max_tokens)
+        total += causal_lm.answer_loss(learner.model, prompted, soft).item()
+    return sum(eval.gather(total)) / data_prep.answer_count(task.test)
+
+
+def barrier(shares: Sequence[float], losses: Sequence[float]) -> float:
+    """How far the loss rises above the straight line between its ends."""
+    line = [(1 - share) * losses[0] + share * losses[-1] for share in shares]
+    return max(loss - level for loss, level in zip(losses, line, strict=True))
+
+
+def summarize(shares: list[float], points: list[dict[str, list[float]]]) -> dict[str, Any]:
+    path = {key: [point[key] for point in points] for key in points[0]}
+    loss, validation = ([*map(fmean, path[key])] for key in ("losses", "validation_scores"))
+    # Of equal scores, which small sets often give, the best is the one nearest the new learner.
+    best = max(range(len(shares)), key=lambda i: (round(validation[i], 9), i))
+    return {
+        "lambda": shares,
+        "acc_pre": [fmean(scores[:-1]) for scores in path["scores"]],
+        "acc_cur": [scores[-1] for scores in path["scores"]],
+        "acc_all": [fmean(scores) for scores in path["scores"]],
+        "loss": loss,
+        "barrier": barrier(shares, loss),
+        "best_lambda": shares[best],
+        **path,
+    }
+
+
+def walk(
+    run: Finished, number: int, given: argparse.Namespace, output: runs.Output
+) -> list[dict[str, Any]]:
+    """Every path of one run."""
+    args, space = run.args(given), given.space
+    tokenizer, tasks = causal_lm.load_tokenizer(args), run.read_tasks(args)
+    validation = data_prep.tokenize(validation_tasks(run, args, tasks), tokenizer, args)
+    tasks = data_prep.tokenize(tasks, tokenizer, args)
+    with tempfile.TemporaryDirectory() as scratch:  # a learner of the shape that all points have
+        like = run.learners[0]
+        if space == "product" and (like / "adapter_config.json").exists():
+            first, like = runs.read_weights(like), Path(scratch, "point")
+            save_point(run.learners[0], interpolate(first, first, 0, space), space, like)
+        learner = causal_lm.load_learner(args, tasks + validation, like)
+    predict = learner.predictor(tokenizer, args)
+
+    def measure(start: Weights, end: Weights, share: float, seen: int) -> dict[str, list[float]]:
+        runs.set_weights(learner, interpolate(start, end, share, space))
+        scores = [eval.task_score(task, predict) for task in tasks[:seen]]
+        held = (eval.task_score(task, predict) for task in validation[:seen])
+        return {
+            "scores": scores,
+            "losses": [mean_loss(learner, task, args.micro_batch_tokens) for task in tasks[:seen]],
+            "validation_scores": scores if args.split == "eval" else list(held),
+        }
+
+    paths, shares = [], [i / (given.points - 1) for i in range(given.points)]
+    for t in range(1, len(tasks)):
+        start, end = map(runs.read_weights, run.learners[t - 1 : t + 1])
+        label = f"{run.label}: {tasks[t - 1].name} to {tasks[t].name}"
+        points = [
+            output.part(f"{number}-{t}-{share}", partial(measure, start, end, share, t + 1))
+            for share in eval.progress(label, len(shares), shares, unit="point")
+        ]
+        paths.append({"from": tasks[t - 1].name, "to": tasks[t].name, **summarize(shares, points)})
+        if given.save_best:
+            saved = f"connectivity-best/{number}-{run.flags['method']}/{run.learners[t].name}"
+            best = interpolate(start, end, paths[-1]["best_lambda"], space)
+            eval.write_once(given.out / saved, partial(save_point, run.learners[t], best, space))
+            paths[-1]["saved"] = saved
+    return paths
+
+
+def draw(results: dict[str, Any]) -> Any:
+    rows = {"acc_pre": "Acc-Pre", "acc_cur": "Acc-Cur", "acc_all": "Acc-All"}
+    rows["loss"] = "loss, all tasks (nats a token)"
+    names = style.task_names(results["tasks"])
+    figure = style.figure(max(5.5, 0.7 + 2.9 * (len(names) - 1)), 9.4)
+    panels = figure.subplots(len(rows), len(names) - 1, sharex=True, squeeze=False)
+    looks = style.looks([run["method"] for run in results["runs"]])
+    for n, (run, look) in enumerate(zip(results["runs"], looks, strict=True), 1):
+        for column, path in zip(panels.T, run["paths"], strict=True):
+            for axes, key in zip(column, rows, strict=True):
+                label = eval.drawable(run["label"], f"run {n}")
+                axes.plot(path["lambda"], path[key], label=label, markersize=5, **look)
+            score = path["acc_all"][path["lambda"].index(path["best_lambda"])]
+            column[2].plot(path["best_lambda"], score, "o", ms=13, mfc="none", mec=look["color"])
+    for t, column in enumerate(panels.T):
+        column[0].set_title(f"{names[t]} → {names[t + 1]}", fontsize=10)
+        column[-1].set_xlabel("λ")
+    for axes, label in zip(panels[:, 0], rows.values(), strict=True):
+        axes.set_ylabel(label)
+    mixed = SPACES[results["space"]] if results["has_lora"] else "all weights mixed"
+    figure.suptitle(f"Linear paths, {mixed}\nA ring marks the chosen λ", fontsize=11)
+    lines, labels = panels[0, 0].get_legend_handles_labels()
+    figure.legend(lines, labels, loc="outside lower center", ncols=len(names), frameon=False)
+    return figure
+
+
+def table(results: dict[str, Any]) -> str:
+    rows = [["run", "path", "Acc-All at 0", "at 1", "best λ", "at best", "loss barrier"]]
+    for run in results["runs"]:
+        for path in run["paths"]:
+            best, scores = path["best_lambda"], [f"{score:.1f}" for score in path["acc_all"]]
+            at_best = scores[path["lambda"].index(best)]
+            figures = [scores[0], scores[-1], f"{best:.3g}", at_best, f"{path['barrier']:.3f}"]
+            rows.append([run["label"], f"{path['from']} to {path['to']}", *figures])
+    return style.markdown(rows)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_flags(argv)
+    finished = runs.read_runs(args.runs)
+    runs.require_same_data(finished)
+    for run in finished:
+        check_has_paths(run, args.space)
+        run.args(args)
+    output = runs.Output("connectivity", args, finished)
+    if not output.results:
+        results = {
+            "tasks": finished[0].results["tasks"],
+            "space": args.space,
+            "has_lora": any((run.learners[0] / "adapter_config.json").exists() for run in finished),
+            "runs": [
+                {"run": str(run.folder), "label": run.label, "method": run.flags["method"]}
+                | {"paths": walk(run, number, args, output)}
+                for number, run in enumerate(finished, 1)
+            ],
+        }
+        output.finish(results, draw(results))
+    output.report(table(output.results))
+
+
+if __name__ == "__main__":
+    eval.launch(main)

@@ -1,0 +1,354 @@
+"""What a learner keeps of general skills (Table 4): MMLU, BBH and PIQA, with each subject's score.
+
+MMLU is 5-shot, and is scored both by the likeliest letter and by the letter that the model writes:
+a gap between the two is a lost answer format, not lost knowledge. BBH is 3-shot, and PIQA 0-shot.
+The base model is the first row.
+
+    torchrun analysis/general_benchmarks.py RUN... --mmlu DIR --bbh DIR --piqa DIR --out DIR
+    torchrun analysis/general_benchmarks.py --model NAME --piqa DIR --out DIR
+"""
+
+import argparse
+import csv
+import io
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import causal_lm
+import data_prep
+import eval
+from analysis import runs, style
+from data_prep import Example, InputError, bounded, say
+
+LETTERS = ("A", "B", "C", "D")
+THINK = "Let's think step by step."
+# The table's columns: a benchmark, and a way of scoring it.
+COLUMNS = {
+    "MMLU": ("mmlu", "likelihood"),
+    "MMLU, generated": ("mmlu", "generation"),
+    "BBH": ("bbh", "generation"),
+    "PIQA": ("piqa", "likelihood"),
+}
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    answer: str
+    options: tuple[str, ...] = ()  # for scoring by likelihood
+
+
+@dataclass(frozen=True)
+class Subject:
+    benchmark: str
+    name: str
+    header: str
+    shots: list[str]  # solved examples
+    questions: list[Question]
+
+
+def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = data_prep.FlagParser(__doc__)
+    runs.add_flags(parser)
+    add = parser.add_argument
+    add("runs", nargs="*", type=Path, metavar="RUN", help="each gives its last learner")
+    add("--mmlu", type=Path, metavar="DIR", help="holds dev/ and test/")
+    add("--bbh", type=Path, metavar="DIR", help="holds bbh/ and cot-prompts/")
+    add("--piqa", type=Path, metavar="DIR", help="holds valid.jsonl and valid-labels.lst")
+    add("--subjects", nargs="+", metavar="NAME", help="of MMLU and BBH (default: all)")
+    add("--max-test", type=bounded(int, 1), help="the first so many questions of each subject")
+    add("--chain-of-thought", action="store_true", help="let the model reason in BBH")
+    add("--max-prompt-tokens", type=bounded(int, 8), default=4096, help="longer: fewer shots")
+    add(
+        "--max-answer-tokens",
+        type=bounded(int, 1),
+        help="(default: 16; BBH 128, or 1024 to reason)",
+    )
+    return parser.parse_args(argv)
+
+
+# The official files
+
+
+def listed(folder: Path, pattern: str, flag: str) -> list[Path]:
+    if not (paths := sorted(folder.glob(pattern))):
+        raise InputError(f"{flag} {folder} has no {pattern}; give the folder as it is published")
+    return paths
+
+
+def read_mmlu_file(path: Path) -> list[Question]:
+    reader, questions = csv.reader(io.StringIO(data_prep.read_text(path)), strict=True), []
+    try:
+        for cells in filter(any, reader):
+            if len(cells) != 6 or (letter := cells[5].strip()) not in LETTERS:
+                raise csv.Error("not a question, four options and a letter, between commas")
+            options = "".join(f"\n{a}. {b}" for a, b in zip(LETTERS, cells[1:], strict=False))
+            questions.append(Question(f"{cells[0].strip()}{options}\nAnswer:", letter, LETTERS))
+    except csv.Error as error:
+        raise InputError(f"{path}, line {reader.line_num}: {error}; use MMLU's file") from None
+    if not questions:
+        raise InputError(f"{path} has no questions; use MMLU's file")
+    return questions
+
+
+def read_mmlu(folder: Path) -> list[Subject]:
+    subjects = []
+    for path in listed(folder, "test/[!.]*_test.csv", "--mmlu"):
+        name = path.name.removesuffix("_test.csv")
+        topic = name.replace("_", " ")
+        header = f"The following are multiple choice questions (with answers) about {topic}.\n\n"
+        solved = read_mmlu_file(folder / "dev" / f"{name}_dev.csv")[:5]
+        shots = [f"{question.text} {question.answer}\n\n" for question in solved]
+        subjects.append(Subject("mmlu", name, header, shots, read_mmlu_file(path)))
+    return subjects
+
+
+def read_bbh(folder: Path, reasons: bool) -> list[Subject]:
+    subjects = []
+    for path in listed(folder, "bbh/[!.]*.json", "--bbh"):
+        prompt = folder / "cot-prompts" / f"{path.stem}.txt"
+        header, *solved = data_prep.read_text(prompt).split("\n-----\n")[-1].split("\n\nQ: ")
+        if not solved or not all(THINK in shot and "the answer is" in shot for shot in solved):
+            raise InputError(f"{prompt} lacks the solved examples; use BBH's file")
+        if not reasons:
+            solved = [shot.split(THINK)[0] + final_answer(shot) for shot in solved]
+        cue = f"\nA: {THINK}" if reasons else "\nA:"
+        rows = data_prep.read_rows(path, ["input", "target"], inside="examples")
+        questions = [Question(f"Q: {row['input']}{cue}", row["target"]) for _, row in rows]
+        if not questions:
+            raise InputError(f"{path} has no examples; use BBH's file")
+        shots = [f"Q: {shot.strip()}\n\n" for shot in solved]
+        subjects.append(Subject("bbh", path.stem, header.strip() + "\n\n", shots, questions))
+    return subjects
+
+
+def final_answer(reasoning: str) -> str:
+    found = re.findall(r"the answer is (.*)", reasoning, re.IGNORECASE)
+    return found[-1].strip().removesuffix(".") if found else ""
+
+
+def read_piqa(folder: Path) -> list[Subject]:
+    path = folder / "valid.jsonl"
+    rows = [row for _, row in data_prep.read_rows(path, ["goal", "sol1", "sol2"])]
+    labels = data_prep.read_text(folder / "valid-labels.lst").split()
+    if not rows or len(labels) != len(rows) or set(labels) - {"0", "1"}:
+        wanted = f"a 0 or 1 for each of the {len(rows)} rows of {path.name}"
+        raise InputError(f"{folder / 'valid-labels.lst'} lacks {wanted}; use PIQA's files")
+    questions = []
+    for row, label in zip(rows, labels, strict=True):
+        options = row["sol1"], row["sol2"]
+        questions.append(
+            Question(f"Question: {row['goal']}\nAnswer:", options[int(label)], options)
+        )
+    return [Subject("piqa", "piqa", "", [], questions)]
+
+
+def read_subjects(args: argparse.Namespace) -> list[Subject]:
+    if not (args.mmlu or args.bbh or args.piqa):
+        raise InputError("no benchmark is named; pass --mmlu DIR, --bbh DIR or --piqa DIR")
+    subjects = read_mmlu(args.mmlu) if args.mmlu else []
+    subjects += read_bbh(args.bbh, args.chain_of_thought) if args.bbh else []
+    if unknown := set(args.subjects or []) - {subject.name for subject in subjects}:
+        raise InputError(f"--subjects: no {min(unknown)} in --mmlu or --bbh; name it as its file")
+    subjects = [s for s in subjects if not args.subjects or s.name in args.subjects]
+    subjects += read_piqa(args.piqa) if args.piqa else []
+    return [replace(s, questions=s.questions[: args.max_test]) for s in subjects]
+
+
+# Scoring
+
+
+def few_shot(subject: Subject, tokenizer: Any, limit: int) -> tuple[list[Example], int]:
+    """The questions behind as many shots as leave room for the longest, and that number."""
+    start = data_prep.start_tokens(tokenizer)
+    for shots in range(len(subject.shots), -1, -1):
+        context = subject.header + "".join(subject.shots[:shots])
+        encoded = data_prep.encode(tokenizer, [context + q.text for q in subject.questions])
+        if len(start) + max(map(len, encoded)) <= limit:
+            break
+    if shots < len(subject.shots):
+        say(f"{subject.name}: {shots} shots fit in {limit} tokens")
+    prompts = [data_prep.cut_middle(start + ids, limit) for ids in encoded]
+    return [Example("", "", prompt_ids=prompt) for prompt in prompts], shots
+
+
+@torch.no_grad()
+def log_likelihoods(
+    learner: causal_lm.Learner,
+    examples: Sequence[Example],
+    options: Sequence[Sequence[Sequence[int]]],
+    max_tokens: int,
+) -> list[list[float]]:
+    """Each example's options' summed log-probabilities. The shots are read once for them all."""
+    examples, soft = learner.prompted(examples, max_tokens)
+    found: list[list[float]] = [[] for _ in examples]
+    room = max((len(ids) for own in options for ids in own), default=0)
+    for group, prefix in causal_lm.prefixed_batches(
+        learner.model, examples, room, max_tokens, soft
+    ):
+        batch = [replace(examples[i], answer_ids=tuple(ids)) for i in group for ids in options[i]]
+        losses = causal_lm.token_losses(learner.model, batch, soft, prefix)
+        sums = (part.sum().item() for part in losses.split([len(e.answer_ids) for e in batch]))
+        for i in group:
+            found[i] = [-next(sums) for _ in options[i]]
+    return found
+
+
+def before_next_question(text: str) -> str | None:
+    return text.split("\nQ:")[0] if "\nQ:" in text else None
+
+
+def is_right(text: str, answer: str) -> bool:
+    is_letter = re.fullmatch(r"[A-D]|\([A-Z]\)", answer)
+    return (eval.choice if is_letter else eval.exact)(text, answer) > 0
+
+
+def score_subject(
+    load: Callable[[], causal_lm.Learner],
+    tokenizer: Any,
+    args: argparse.Namespace,
+    subject: Subject,
+) -> dict[str, Any]:
+    learner, reasons = load(), args.chain_of_thought and subject.benchmark == "bbh"
+    ways = [way for benchmark, way in COLUMNS.values() if benchmark == subject.benchmark]
+    options = [data_prep.encode(tokenizer, [f" {o}" for o in q.options]) for q in subject.questions]
+    usual = 1024 if reasons else 128 if subject.benchmark == "bbh" else 16
+    soft = len(learner.prompted([Example("", "", prompt_ids=(0,))], 1)[0][0].prompt_ids) - 1
+    positions = (getattr(learner.model.config, "max_position_embeddings", None) or 10**9) - soft
+    answer_tokens = min(args.max_answer_tokens or usual, positions // 2)
+    room = max([answer_tokens, *(len(ids) for own in options for ids in own)])
+    if positions - room < 8:
+        raise InputError(
+            f"{subject.name}: an option fills the model's positions; use another model"
+        )
+    examples, shots = few_shot(subject, tokenizer, min(args.max_prompt_tokens, positions - room))
+
+    share = slice(dist.get_rank(), None, dist.get_world_size())
+    rows: list[dict[str, Any]] = [{"answer": q.answer} for q in subject.questions[share]]
+    if "likelihood" in ways:
+        found = log_likelihoods(learner, examples[share], options[share], args.micro_batch_tokens)
+        for row, question, values in zip(rows, subject.questions[share], found, strict=True):
+            best = question.options[values.index(max(values))]
+            row |= {"log_likelihoods": values, "likelihood": best == question.answer}
+    if "generation" in ways:
+        limited = argparse.Namespace(**vars(args) | {"max_answer_tokens": answer_tokens})
+        settled = before_next_question if reasons else partial(data_prep.settled_text, "exact")
+        for i, text in learner.predictor(tokenizer, limited)(examples[share], settled=settled):
+            stated = final_answer(text) if reasons else text
+            rows[i] |= {"text": text, "generation": is_right(stated, rows[i]["answer"])}
+    parts = eval.gather(rows)
+    rows = [parts[i % len(parts)][i // len(parts)] for i in range(len(examples))]
+    scores = {way: 100 * fmean(row[way] for row in rows) for way in ways}
+    return scores | {"count": len(rows), "shots": shots, "questions": rows}
+
+
+def score_learner(
+    args: argparse.Namespace,
+    folder: Path | None,
+    subjects: Sequence[Subject],
+    output: runs.Output,
+    number: int,
+) -> dict[str, Any]:
+    tokenizer = causal_lm.load_tokenizer(args)
+    load = cache(partial(causal_lm.load_learner, args, [], folder))  # not if all is scored
+    found: dict[str, dict[str, Any]] = {subject.benchmark: {} for subject in subjects}
+    for subject in eval.progress(
+        str(folder or args.model), len(subjects), subjects, unit="subject"
+    ):
+        measure = partial(score_subject, load, tokenizer, args, subject)
+        key = f"{number}-{subject.benchmark}-{subject.name}"
+        found[subject.benchmark][subject.name] = output.part(key, measure)
+    scores = {}
+    for column, (benchmark, way) in COLUMNS.items():
+        if rows := list(found.get(benchmark, {}).values()):  # each question counts alike
+            scores[column] = fmean([row[way] for row in rows], [row["count"] for row in rows])
+    scores["mean"] = fmean(score for column, score in scores.items() if "," not in column)
+    return {"scores": scores, "subjects": found}
+
+
+# Results
+
+
+def tables(results: dict[str, Any]) -> list[str]:
+    """The benchmarks' table, then one of subjects for each column that has several."""
+    models = results["models"]
+    rows = [["model", *models[0]["scores"]]]
+    rows += [[m["label"], *(f"{score:.1f}" for score in m["scores"].values())] for m in models]
+    found = [style.markdown(rows)]
+    for column, (benchmark, way) in COLUMNS.items():
+        if benchmark != "piqa" and column in models[0]["scores"]:
+            rows = [[column, "questions", *(model["label"] for model in models)]]
+            for name, first in models[0]["subjects"][benchmark].items():
+                scores = [f"{model['subjects'][benchmark][name][way]:.1f}" for model in models]
+                rows.append([name, str(first["count"]), *scores])
+            found.append(style.markdown(rows))
+    return found
+
+
+def draw(results: dict[str, Any]) -> Any:
+    """A dot for each score, with Wilson's 95% interval for that many questions."""
+    models = results["models"]
+    columns = [column for column in COLUMNS if column in models[0]["scores"]]
+    figure = style.figure(2 + 2.2 * len(columns), 1.3 + 0.35 * len(models))
+    panels = figure.subplots(1, len(columns), sharey=True, squeeze=False)[0]
+    looks = style.looks([model["method"] for model in models])
+    for axes, column in zip(panels, columns, strict=True):
+        n = sum(row["count"] for row in models[0]["subjects"][COLUMNS[column][0]].values())
+        for y, (model, look) in enumerate(zip(models, looks, strict=True)):
+            p, z = model["scores"][column] / 100, 1.96
+            spread = z * (p * (1 - p) * n + z**2 / 4) ** 0.5
+            ends = [100 * (p * n + z**2 / 2 + side) / (n + z**2) for side in (-spread, spread)]
+            axes.plot(ends, [y, y], color=look["color"])
+            axes.plot(100 * p, y, markersize=8, **look)
+        axes.axvline(models[0]["scores"][column], color="grey", linestyle=":", linewidth=1)
+        axes.set_title(f"{column}\n{n} questions", fontsize=10)
+        axes.set(xlabel="accuracy, 95% interval", ylim=(len(models) - 0.5, -0.5))
+    labels = [eval.drawable(model["label"], f"row {n}") for n, model in enumerate(models, 1)]
+    panels[0].set_yticks(range(len(models)), labels)
+    return figure
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    given = parse_flags(argv)
+    finished, subjects = runs.read_runs(given.runs), read_subjects(given)
+    own = ("chain_of_thought", "max_prompt_tokens", "max_answer_tokens")
+    plain = {name: getattr(given, name) for name in own} | {
+        "chat_template": False,
+        "full_text": False,
+    }
+    rows = []
+    for run in finished:
+        runs.require_learners(run.learners[-1:])
+        folder = run.learners[-1] if run.learners else None
+        rows.append((run.label, run.flags["method"], run.args(given, **plain), folder))
+    parser = data_prep.FlagParser()
+    for shared in (data_prep, causal_lm):
+        shared.add_flags(parser)
+    base = vars(parser.parse_args([]))  # with the model and the precision of the first run
+    for source in [row[2] for row in rows[:1]] + [given]:
+        base |= {
+            n: v for n in ("model", "dtype", "micro_batch_tokens") if (v := getattr(source, n))
+        }
+    rows.insert(0, ("base", "zero_shot", argparse.Namespace(**base | plain), None))
+    content = [eval.model_digest(base["model"]), [astuple(subject) for subject in subjects]]
+    output = runs.Output("general_benchmarks", given, finished, content)
+    if not output.results:
+        models = []
+        for number, (label, method, args, folder) in enumerate(rows):
+            model = {"label": label, "method": method, "learner": str(folder or args.model)}
+            models.append(model | score_learner(args, folder, subjects, output, number))
+        results = {"models": models}
+        output.finish(results, draw(results), md="\n\n".join(tables(results)) + "\n")
+    output.report(tables(output.results)[0])
+
+
+if __name__ == "__main__":
+    eval.launch(main)

@@ -1,0 +1,184 @@
+"""I-LoRA's geometry against β (Fig. 4): weight distance, CKA, and the embedding landscape.
+
+All compare a learner before and after one task. An embedding is the last hidden state at each token
+of the previous task's examples, as in I-LoRA's own loss.
+
+    for beta in 0 0.25 0.9 0.99; do torchrun ilora.py --beta $beta --out runs/beta-$beta; done
+    torchrun analysis/geometry.py runs/beta-* --out DIR
+"""
+
+import argparse
+from collections.abc import Sequence
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import causal_lm
+import data_prep
+import eval
+from analysis import runs, style
+from analysis.runs import Finished, Weights
+from data_prep import InputError, bounded
+
+LEARNERS = {"fast": r"fast learner, $\theta^w$", "slow": r"slow learner, $\theta^l$"}
+
+
+def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = data_prep.FlagParser(__doc__)
+    runs.add_flags(parser)
+    add = parser.add_argument
+    add("runs", nargs="+", type=Path, metavar="RUN", help="runs of ilora.py on the same data")
+    add("--data", metavar="DIR", help="where the runs' data is now")
+    add("--stage", type=bounded(int, 2), default=2, help="the task that is learned, counted from 1")
+    add("--examples", type=bounded(int, 1), default=16, help="of the task before it, to embed")
+    add("--points", type=bounded(int, 2), default=7, help="along each side of a landscape")
+    return parser.parse_args(argv)
+
+
+def weight_distance(before: Weights, after: Weights) -> float:
+    """Eq. 7 and 8."""
+    return sum((after[n] - before[n]).double().square().sum().item() for n in before) ** 0.5
+
+
+def moments(x: Tensor, y: Tensor) -> Tensor:
+    """Zᵀ·Z for Z = [1, x, y]: all that CKA needs, as a sum over batches and processes."""
+    z = torch.cat([x.new_ones(len(x), 1), x, y], dim=1).double()
+    return z.T @ z
+
+
+def linear_cka(summed: Tensor) -> float:
+    """‖XᵀY‖² / (‖XᵀX‖·‖YᵀY‖) for centred X and Y of one width (Kornblith et al., 2019)."""
+    count, sums = summed[0, 0], summed[0, 1:]
+    centred = summed[1:, 1:] - torch.outer(sums, sums) / count
+    (xx, xy), (_, yy) = (half.chunk(2, dim=1) for half in centred.chunk(2))
+    return float(xy.norm() ** 2 / (xx.norm() * yy.norm()))
+
+
+def in_plane(origin: Weights, fast: Weights, slow: Weights, a: float, b: float) -> Weights:
+    return {n: w + a * (fast[n] - w) + b * (slow[n] - w) for n, w in origin.items()}
+
+
+@torch.no_grad()
+def measure(
+    run: Finished, number: int, given: argparse.Namespace, output: runs.Output
+) -> dict[str, Any]:
+    args, folders = run.args(given), run.learners[given.stage - 2 : given.stage]
+    task = run.read_tasks(args)[given.stage - 2]
+    (task,) = data_prep.tokenize([task], causal_lm.load_tokenizer(args), args)
+    learner = causal_lm.load_learner(args, [task], folders[0])
+    examples = data_prep.draw(task.test, given.examples, (args.data_seed, "embed"))
+    batches = causal_lm.micro_batches(examples, args.micro_batch_tokens)
+    before, after = ({n: runs.read_weights(folder / n) for n in LEARNERS} for folder in folders)
+
+    def embedded(weights: Weights) -> list[Tensor]:
+        runs.set_weights(learner, weights)
+        return [causal_lm.hidden_states(learner.model, batch).cpu() for batch in batches]
+
+    def similarity(name: str) -> float:
+        pairs = zip(embedded(before[name]), embedded(after[name]), strict=True)
+        sums = [moments(x, y) for x, y in pairs]
+        width = max(eval.gather(len(sums[0]) if sums else 0))  # a process may have no example
+        summed = sum(sums, torch.zeros(width, width, dtype=torch.float64))
+        dist.all_reduce(summed)
+        return linear_cka(summed)
+
+    def change(a: float, b: float) -> float:
+        moved = embedded(in_plane(before["slow"], after["fast"], after["slow"], a, b))
+        pairs = zip(moved, origin, strict=True)
+        total = sum((new - old).square().mean(-1).sum().item() for new, old in pairs)
+        return sum(eval.gather(total)) / data_prep.token_count(examples)
+
+    origin, side = embedded(before["slow"]), np.linspace(-0.25, 1.25, given.points).tolist()
+    grid = eval.progress(run.label, len(side) ** 2, product(side, side), unit="point")
+    changes = [output.part(f"{number}-{a}-{b}", partial(change, a, b)) for b, a in grid]
+    return {
+        "run": str(run.folder),
+        "label": run.label,
+        "beta": args.beta,
+        "weight_distance": {n: weight_distance(before[n], after[n]) for n in LEARNERS},
+        "cka": {n: output.part(f"{number}-cka-{n}", partial(similarity, n)) for n in LEARNERS},
+        "landscape": {"axis": side, "change": np.reshape(changes, (len(side), -1)).tolist()},
+    }
+
+
+def draw(results: dict[str, Any]) -> Any:
+    measured, (old, new) = results["runs"], style.task_names(results["tasks"])[-2:]
+    columns = min(len(measured), 4)
+    rows = -(-len(measured) // columns)
+    figure = style.figure(max(8, 1.5 + 2.7 * columns), 3.6 + 3.3 * rows)
+    top, bottom = figure.subfigures(2, 1, height_ratios=[3.2, 3.3 * rows])
+    figure.suptitle(f"Learning {new}; embeddings are of {old}")
+
+    betas = sorted({run["beta"] for run in measured})  # spaced evenly, since they crowd towards 1
+    labels = {"weight_distance": "weight distance", "cka": "CKA, before and after"}
+    for axes, (key, label) in zip(top.subplots(1, 2), labels.items(), strict=True):
+        for name, look in zip(LEARNERS, style.looks(["ilora"] * 2), strict=True):
+            values = [[run[key][name] for run in measured if run["beta"] == b] for b in betas]
+            axes.plot([np.mean(seeds) for seeds in values], label=LEARNERS[name], **look)
+        axes.set_xticks(range(len(betas)), [f"{beta:g}" for beta in betas])
+        axes.set(xlabel="β", ylabel=label)
+        axes.ticklabel_format(axis="y", useOffset=False)
+        axes.legend(frameon=False)
+
+    panels = bottom.subplots(rows, columns, squeeze=False, sharex=True, sharey=True).flatten()
+    highest = max(np.max(run["landscape"]["change"]) for run in measured) or 1
+    for axes, run in zip(panels, measured, strict=False):
+        side, change = run["landscape"]["axis"], run["landscape"]["change"]
+        levels = np.linspace(0, highest, 13)
+        filled = axes.contourf(side, side, change, levels, cmap="cividis")
+        marks = {"before": (0, 0, "s"), r"$\theta^w$": (1, 0, "o"), r"$\theta^l$": (0, 1, "^")}
+        for name, (a, b, marker) in marks.items():
+            axes.plot(a, b, marker, color="white", markeredgecolor="black")
+            box = {"facecolor": "white", "edgecolor": "none", "pad": 1, "alpha": 0.85}
+            axes.annotate(name, (a, b), (5, 7), textcoords="offset points", bbox=box)
+        title = run["label"].removeprefix("ilora").strip().replace("beta=", "β = ")
+        axes.set(title=eval.drawable(title, "") or f"β = {run['beta']:g}", aspect="equal")
+        axes.set(xlabel=r"towards $\theta^w$", ylabel=r"towards $\theta^l$")
+        axes.label_outer()
+    for axes in panels[len(measured) :]:
+        axes.set_axis_off()
+    bottom.colorbar(filled, ax=panels, label="mean squared embedding change", format="%.2g")
+    return figure
+
+
+def table(results: dict[str, Any]) -> str:
+    rows = [["run", "β", "distance, fast", "distance, slow", "CKA, fast", "CKA, slow"]]
+    for run in results["runs"]:
+        values = [*run["weight_distance"].values(), *run["cka"].values()]
+        rows.append([run["run"], f"{run['beta']:g}", *(f"{value:.4f}" for value in values)])
+    return style.markdown(rows)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_flags(argv)
+    finished = runs.read_runs(args.runs)
+    runs.require_same_data(finished)
+    for run in finished:
+        if "beta" not in run.flags or not any(run.folder.glob("adapters/*/slow")):
+            fix = "give runs of ilora.py, where --beta 0 stands for plain replay"
+            raise InputError(f"{run.folder} has no fast and slow learner; {fix}")
+        if args.stage > len(run.learners):
+            fix = "lower it, or train on more tasks"
+            raise InputError(f"--stage {args.stage}: {run.folder} ends before that task; {fix}")
+        pair = run.learners[args.stage - 2 : args.stage]
+        runs.require_learners([folder / name for folder in pair for name in LEARNERS])
+        run.args(args)
+    finished.sort(key=lambda run: run.flags["beta"])
+    output = runs.Output("geometry", args, finished)
+    if not output.results:
+        results = {
+            "tasks": finished[0].results["tasks"][: args.stage],
+            "runs": [measure(run, n, args, output) for n, run in enumerate(finished, 1)],
+        }
+        output.finish(results, draw(results))
+    output.report(table(output.results))
+
+
+if __name__ == "__main__":
+    eval.launch(main)

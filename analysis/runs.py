@@ -1,0 +1,180 @@
+"""What the analyses share: finished runs to read, and an output folder that resumes."""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+import json
+import shutil
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from peft import PeftModel, set_peft_model_state_dict
+
+import causal_lm
+import data_prep
+import eval
+from data_prep import InputError, Task, bounded
+
+Weights = dict[str, torch.Tensor]
+# The flags that decide which examples a run meets, beside its tasks and their files.
+DATA_FLAGS = [
+    "split", "data_seed", "max_train", "max_test", "max_prompt_tokens", "max_answer_tokens",
+    "already_learned",
+]  # fmt: skip
+_MOVABLE = ["model", "data", "dtype", "micro_batch_tokens"]
+
+
+@dataclass
+class Finished:
+    folder: Path
+    flags: dict[str, Any]  # its config.json
+    results: dict[str, Any]
+    label: str = ""  # its method, and the flags that tell it from other runs of that method
+
+    @property
+    def learners(self) -> list[Path]:
+        """The saved learner of each stage."""
+        stages = enumerate(self.results["stages"], 1)
+        return [self.folder / "adapters" / f"{k}-{name}" for k, name in stages]
+
+    def args(self, given: argparse.Namespace, **changes: Any) -> argparse.Namespace:
+        """The run's own flags, but for paths and budgets that were given anew."""
+        moved = {name: value for name in _MOVABLE if (value := getattr(given, name, None))}
+        args = argparse.Namespace(**self.flags | moved | changes)
+        if eval.model_digest(args.model) != self.flags["digests"]["model"]:
+            fix = f"pass --model with the present place of {self.flags['model']}"
+            raise InputError(f"{self.folder} was not trained on --model {args.model}; {fix}")
+        return args
+
+    def read_tasks(self, args: argparse.Namespace) -> list[Task]:
+        tasks = data_prep.read_tasks(args)
+        for name, digest in (pair for task in tasks for pair in task.digests.items()):
+            if self.flags["digests"].get(name, digest) != digest:
+                fix = "pass --data with the files that it was trained on"
+                raise InputError(f"the content of {name} is not what {self.folder} saw; {fix}")
+        return tasks
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    """For an analysis that runs a model."""
+    add = parser.add_argument
+    add("--out", type=Path, required=True, metavar="DIR", help="the same command resumes it")
+    add("--model", help="the base model's name or folder (default: the runs' own)")
+    add("--dtype", choices=["float32", "bfloat16"], help="(default: each run's own)")
+    add("--micro-batch-tokens", type=bounded(int, 1), help="bounds the memory used")
+
+
+def read_runs(folders: Sequence[Path], unlabelled: Set[str] = frozenset()) -> list[Finished]:
+    """Finished runs, each labelled by what sets it apart, but for the `unlabelled` flags."""
+    runs: list[Finished] = []
+    eval.start_processes()
+    for folder in folders:
+        flags = eval.run_flags(folder)
+        results = eval.read_json(folder / "results.json", "tasks", "stages", "R", "acc", "bwt")
+        if not results:
+            raise InputError(f"{folder} is not finished; repeat its command to resume it")
+        if any(folder.samefile(run.folder) for run in runs):
+            raise InputError(f"{folder} is given twice; name each run once")
+        runs.append(Finished(folder, flags, results))
+    ignored = eval.FREE_FLAGS | unlabelled | {"versions", "digests"}
+    for run in runs:
+        peers = [other.flags for other in runs if other.flags["method"] == run.flags["method"]]
+        names = [n for n, value in run.flags.items() if any(p.get(n) != value for p in peers)]
+        words = [f"{n.replace('_', '-')}={run.flags[n]}" for n in names if n not in ignored]
+        for name in ("model", "init_adapter"):  # held to their content, and named by their path
+            if len({other.flags["digests"].get(name) for other in runs}) > 1:
+                words += [Path(run.flags[name]).name] if run.flags.get(name) else []
+        run.label = " ".join([run.flags["method"], *words])
+    return runs
+
+
+def require_same_data(runs: Sequence[Finished], any_order: bool = False) -> None:
+    def described(run: Finished) -> dict[str, Any]:
+        flags = {f"--{name.replace('_', '-')}": run.flags[name] for name in DATA_FLAGS}
+        order = {} if any_order else {"the order of --tasks": run.results["tasks"]}
+        files = {f"the content of {n}": d[:8] for n, d in run.flags["digests"].items() if "/" in n}
+        return {"--tasks": sorted(run.flags["tasks"])} | order | flags | files
+
+    first = described(runs[0])
+    for run in runs[1:]:
+        for name, value in described(run).items():
+            if value != first.get(name):
+                raise InputError(
+                    f"{runs[0].folder} and {run.folder} differ in {name} ({first.get(name)} and "
+                    f"{value}); give runs on the same data and tasks"
+                )
+
+
+def require_learners(folders: Sequence[Path]) -> None:
+    for folder in folders:
+        if not any(folder.glob("*.safetensors")):
+            raise InputError(f"{folder} has no saved weights; restore that folder")
+
+
+def read_weights(folder: Path) -> Weights:
+    """A saved learner's tensors, whatever its form."""
+    files = map(causal_lm.read_tensors, sorted(folder.glob("*.safetensors")))
+    return {name: tensor for file in files for name, tensor in file.items()}
+
+
+def set_weights(learner: causal_lm.Learner, weights: Weights) -> None:
+    if learner.pool:
+        learner.pool.prompts, learner.pool.selector = weights["prompts"], weights["weight"]
+    elif isinstance(learner.model, PeftModel):
+        set_peft_model_state_dict(learner.model, dict(weights))
+    else:  # Transformers may rename or fuse a file's weights as it loads them
+        if unknown := learner.model.load_state_dict(weights, strict=False).unexpected_keys:
+            fix = "analyse a LoRA run of it"
+            raise InputError(f"this model stores {unknown[0]} under another name; {fix}")
+
+
+class Output:
+    """The files of one analysis in --out. What it has measured is kept until they are written."""
+
+    def __init__(
+        self, name: str, args: argparse.Namespace, runs: Sequence[Finished], data: Any = None
+    ) -> None:
+        paths = eval.FREE_FLAGS | {"runs", "mmlu", "bbh", "piqa"}  # `data` stands for their content
+        flags = {flag: value for flag, value in vars(args).items() if flag not in paths}
+        logs = [(run.folder / "log.jsonl").read_text(encoding="utf-8") for run in runs]
+        content = [flags, data, logs, [(run.flags["digests"], run.results) for run in runs]]
+        digest = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+        self.name, self.folder, self._parts = name, args.out, args.out / f".{name}-{digest}"
+        self._header = {"format": eval.FORMAT, "digest": digest, "flags": flags}
+        self.results = eval.read_json(self.folder / f"{name}.json")
+        is_taken = any(self.folder.glob(f"{name}[.-]*")) and not self._parts.exists()
+        if self.results.get("digest") != digest and eval.gather(is_taken or self.results)[0]:
+            fix = "choose another --out, or remove them"
+            raise InputError(f"{self.folder} holds {name} files of other runs or flags; {fix}")
+        if not self.results and dist.get_rank() == 0:
+            self._parts.mkdir(parents=True, exist_ok=True)
+            eval.lock(self._parts)
+
+    def part(self, key: str, measure: Callable[[], Any]) -> Any:
+        """What `measure` returns, or returned before a resume."""
+        path = self._parts / f"{key}.json"
+        if stored := eval.read_json(path, "value"):
+            return stored["value"]
+        eval.write_json(path, {"value": (value := measure())})
+        return value
+
+    def finish(self, results: dict[str, Any], figure: Any, **texts: str) -> None:
+        """Write the figure, a file for each text under its extension, and last the numbers."""
+        self.results = self._header | results
+        stem = self.folder / self.name
+        eval.write_whole(stem.with_suffix(".png"), lambda p: figure.savefig(p, format="png"))
+        for extension, text in texts.items():
+            eval.write_text(stem.with_suffix(f".{extension}"), text)
+        eval.write_json(stem.with_suffix(".json"), self.results)
+        if dist.get_rank() == 0:
+            eval.unlock(self._parts)
+            shutil.rmtree(self._parts)
+
+    def report(self, *lines: str) -> None:
+        names = ", ".join(sorted(path.name for path in self.folder.glob(f"{self.name}[.-]*")))
+        eval.show("", *lines, "", f"Files in {self.folder}: {names}")

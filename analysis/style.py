@@ -1,0 +1,56 @@
+"""How the analyses look: one colour per method, marks that survive a grey print, and tables."""
+
+import re
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+from matplotlib.figure import Figure
+
+import eval
+
+_LOOKS = {
+    "ilora": ("#c1272d", "o"),
+    "seq": ("#222222", "s"),
+    "er": ("#56b4e9", "^"),
+    "ewc": ("#e69f00", "D"),
+    "gem": ("#009e73", "v"),
+    "agem": ("#0072b2", "P"),
+    "gpm": ("#8c564b", "X"),
+    "l2p": ("#cc79a7", "<"),
+    "progressive_prompts": ("#7b4fa3", ">"),
+    "mtl": ("#666666", "*"),
+    "zero_shot": ("#aaaaaa", "h"),
+    "olora": ("#999933", "p"),
+    "surprise_replay": ("#44aa99", "d"),
+    "routed_lora": ("#332288", "H"),
+}
+_DASHES = ["-", "--", ":", "-."]
+
+
+def looks(methods: Sequence[str]) -> list[dict[str, Any]]:
+    """Line styles. Colour and marker follow the method, and dashes tell its runs apart."""
+    styles = []
+    for i, method in enumerate(methods):
+        colour, marker = _LOOKS.get(method, (f"C{zlib.crc32(method.encode()) % 10}", "8"))
+        earlier = methods[:i].count(method)
+        fill = ["full", "none", "left"][earlier % 3]
+        dashes = _DASHES[earlier % len(_DASHES)]
+        styles.append({"color": colour, "marker": marker, "linestyle": dashes, "fillstyle": fill})
+    return styles
+
+
+def figure(width: float, height: float) -> Any:
+    return Figure(figsize=(width, height), dpi=150, layout="constrained")
+
+
+def task_names(names: Sequence[str]) -> list[str]:
+    return [eval.drawable(name, f"task {k}") for k, name in enumerate(names, 1)]
+
+
+def markdown(rows: Sequence[Sequence[str]]) -> str:
+    """A table whose first row is its header."""
+    escaped = [[re.sub(r"([|*<\\])", r"\\\1", cell) for cell in row] for row in rows]
+    widths = [max(3, *map(len, column)) for column in zip(*escaped, strict=True)]
+    lines = [escaped[0], ["-" * width for width in widths], *escaped[1:]]
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in lines)
