@@ -15,7 +15,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, pairwise, takewhile
@@ -27,7 +27,13 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
-from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
+from peft import (
+    LoraConfig,
+    PeftModel,
+    PromptTuningConfig,
+    get_peft_model,
+    set_peft_model_state_dict,
+)
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -688,8 +694,9 @@ class PromptPool:
 
 @torch.no_grad()
 def prompt_features(model: Model, batch: Sequence[Example]) -> Tensor:
-    """Each example's mean last hidden state over its prompt. The answer is never seen."""
-    states = hidden_states(model, [replace(example, answer_ids=()) for example in batch])
+    """The base model's mean last hidden state over each prompt. The answer is never seen."""
+    with model.disable_adapter() if isinstance(model, PeftModel) else nullcontext():
+        states = hidden_states(model, [replace(example, answer_ids=()) for example in batch])
     return torch.stack([part.mean(0) for part in states.split([len(e.prompt_ids) for e in batch])])
 
 
@@ -707,38 +714,54 @@ def with_pool_prompts(batch: Sequence[Example], prompts: Tensor, chosen: Tensor)
 
 
 @dataclass
+class AdapterPool:
+    theta: Tensor  # the model's LoRA weights, whose place the chosen ones take
+    adapters: Tensor  # [pool size, len(theta)]
+    selector: Tensor  # as a PromptPool's, but an example takes the best one alone
+
+
+@dataclass
 class Learner:
-    """A model, bare or with LoRA; or a frozen one behind a soft prompt, or behind a pool."""
+    """A model, bare or with LoRA; or a frozen one behind a soft prompt, or with a pool."""
 
     model: Model
     prompt: Tensor | None = None
     own: dict[str, Tensor] = field(default_factory=dict)  # prompts of tasks that have their own
-    pool: PromptPool | None = None
+    pool: PromptPool | AdapterPool | None = None
 
-    def prompted(
+    def groups(
         self, examples: Sequence[Example], max_tokens: int
-    ) -> tuple[Sequence[Example], Tensor | None]:
-        """One task's examples behind their soft tokens, and the table that those come from."""
-        if self.pool:
-            chosen = torch.zeros(len(examples), self.pool.top, dtype=torch.long)
-            lengths = [len(example.prompt_ids) for example in examples]
-            for group in _group_by_length(lengths, _DECODING_FACTOR * max_tokens):
-                features = prompt_features(self.model, [examples[i] for i in group])
-                chosen[group] = (features @ self.pool.selector.T).topk(self.pool.top).indices.cpu()
-            prompts = self.pool.prompts
-            return with_pool_prompts(examples, prompts, chosen), prompts.flatten(0, 1)
-        if self.prompt is not None and examples:
-            soft = self.own.get(examples[0].task, self.prompt)
-            return [with_soft_prompt(example, range(len(soft))) for example in examples], soft
-        return examples, None
+    ) -> Iterator[tuple[Sequence[int], Sequence[Example], Tensor | None]]:
+        """One task's examples, in groups that the model is set up for until the next one comes.
+
+        Each is its indices, its examples behind their soft tokens, and the table of those.
+        """
+        everyone, pool = range(len(examples)), self.pool
+        if pool is None:
+            soft = self.own.get(examples[0].task, self.prompt) if examples else None
+            rows = range(0 if soft is None else len(soft))
+            yield everyone, [with_soft_prompt(example, rows) for example in examples], soft
+            return
+        ranks = pool.selector.new_zeros(len(examples), len(pool.selector))
+        lengths = [len(example.prompt_ids) for example in examples]
+        for group in _group_by_length(lengths, _DECODING_FACTOR * max_tokens):
+            features = prompt_features(self.model, [examples[i] for i in group])
+            ranks[group] = features @ pool.selector.T
+        if isinstance(pool, PromptPool):
+            prompted = with_pool_prompts(examples, pool.prompts, ranks.topk(pool.top).indices)
+            yield everyone, prompted, pool.prompts.flatten(0, 1)
+            return
+        for number, weights in enumerate(pool.adapters):
+            if group := (ranks.argmax(1) == number).nonzero()[:, 0].tolist():
+                with weights_swapped(pool.theta, weights):
+                    yield group, [examples[i] for i in group], None
 
     def predictor(self, tokenizer: PreTrainedTokenizerBase, args: argparse.Namespace) -> Predict:
-        def predict(
-            examples: Sequence[Example], settled: _Settled = None
-        ) -> Iterator[tuple[int, str]]:
-            examples, soft = self.prompted(examples, args.micro_batch_tokens)
+        def predict(examples: Sequence[Example], settled: _Settled = None) -> Iterator[Any]:
             settled = None if args.full_text else settled
-            return generate(self.model, tokenizer, args, examples, soft, settled)
+            for indices, group, soft in self.groups(examples, args.micro_batch_tokens):
+                for i, text in generate(self.model, tokenizer, args, group, soft, settled):
+                    yield indices[i], text
 
         return predict
 
@@ -786,6 +809,15 @@ def save_pool(pool: PromptPool, folder: Path) -> None:
     save_file(selector, folder / "selector.safetensors")
 
 
+def save_adapter_pool(model: Model, pool: AdapterPool, folder: Path) -> None:
+    """Write the selector, and the PEFT adapter of its row n in a folder n, counted from 1."""
+    for number, weights in enumerate(pool.adapters, 1):
+        with weights_swapped(pool.theta, weights):
+            save_adapter(model, folder / str(number))
+    selector = {"weight": pool.selector.contiguous(), "top": torch.tensor(1)}
+    save_file(selector, folder / "selector.safetensors")
+
+
 def load_learner(args: argparse.Namespace, tasks: Sequence[Task], folder: Path | None) -> Learner:
     """The learner in a folder, whatever method saved it, or else the model that a run starts as.
 
@@ -798,8 +830,16 @@ def load_learner(args: argparse.Namespace, tasks: Sequence[Task], folder: Path |
         args.model = str(folder)
         return Learner(load_model(args, tasks))
     if (selector := folder / "selector.safetensors").exists():
-        prompts = read_tensors(folder / "prompts.safetensors")["prompts"]
         ranking = read_tensors(selector)
+        if (folder / "1").is_dir():
+            model, adapters = _with_adapter(load_model(args, tasks), folder / "1"), []
+            theta, _ = flatten_trainable(model.parameters())
+            for number in range(1, len(ranking["weight"]) + 1):
+                path = folder / str(number) / "adapter_model.safetensors"
+                set_peft_model_state_dict(model, read_tensors(path))
+                adapters.append(theta.clone())
+            return Learner(model, pool=AdapterPool(theta, torch.stack(adapters), ranking["weight"]))
+        prompts = read_tensors(folder / "prompts.safetensors")["prompts"]
         pool = PromptPool(prompts, ranking["weight"], int(ranking["top"]))
         return Learner(load_model(args, tasks, pool.top * prompts.shape[1]), pool=pool)
     prompt = read_tensors(folder / "adapter_model.safetensors").get("prompt_embeddings")

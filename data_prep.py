@@ -487,7 +487,10 @@ def _answer_field(row: Row, place: str) -> str:
 def _turns(row: Row, name: str, place: str) -> list[tuple[str, str]]:
     if not row[name] or not all(isinstance(turn, dict) for turn in row[name]):
         raise InputError(f"{place}: {name!r} is a list; write text, or turns with role and content")
-    return [(text_field(t, "role", place), text_field(t, "content", place)) for t in row[name]]
+    roles = [text_field(turn, "role", place).strip().lower() for turn in row[name]]
+    if odd := set(roles) - {"system", "user", "assistant", "tool"}:
+        raise InputError(f"{place}: {min(odd)!r} is no role; write system, user, assistant or tool")
+    return [(r, text_field(t, "content", place)) for r, t in zip(roles, row[name], strict=True)]
 
 
 # Examples to tasks

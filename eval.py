@@ -637,14 +637,19 @@ def save_checkpoint(
     write_whole(run.folder / "checkpoint.pt", write)
 
 
+def restore(run: Run, state: dict[str, Tensor]) -> None:
+    """On a resume, fill in the state. `steps_left` does so too, which is soon enough for most."""
+    for key, saved in run.checkpoint.get("state", {}).items():
+        state[key].resize_(saved.shape).copy_(saved)  # in place: the model has views of it
+
+
 def steps_left(
     run: Run, name: str, steps: int, state: dict[str, Tensor], optimizer: torch.optim.Optimizer
 ) -> Iterator[int]:
     """A task's steps, with a progress bar. On a resume it first restores state and optimiser."""
+    restore(run, state)
     checkpoint, run.checkpoint, run._task = run.checkpoint, {}, name
     if checkpoint:
-        for key, saved in checkpoint["state"].items():
-            state[key].resize_(saved.shape).copy_(saved)  # in place: the model has views of it
         optimizer.load_state_dict(checkpoint["optimizer"])
     first = checkpoint.get("step", 0)
     if first == steps or _is_already_learned(run):

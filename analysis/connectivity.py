@@ -121,8 +121,8 @@ def validation_tasks(run: Finished, args: argparse.Namespace, tasks: list[Task])
 def mean_loss(learner: causal_lm.Learner, task: Task, max_tokens: int) -> float:
     total = 0.0
     for batch in causal_lm.micro_batches(task.test, max_tokens):
-        prompted, soft = learner.prompted(batch, max_tokens)
-        total += causal_lm.answer_loss(learner.model, prompted, soft).item()
+        for _, group, soft in learner.groups(batch, max_tokens):
+            total += causal_lm.answer_loss(learner.model, group, soft).item()
     return sum(eval.gather(total)) / data_prep.answer_count(task.test)
 
 

@@ -85,11 +85,13 @@ def listed(folder: Path, pattern: str, flag: str) -> list[Path]:
 
 
 def read_mmlu_file(path: Path) -> list[Question]:
-    reader, questions = csv.reader(io.StringIO(data_prep.read_text(path)), strict=True), []
+    text, questions = data_prep.read_text(path), []
+    delimiter = max(",;\t", key=lambda sign: len(re.findall(f"(?m){sign} ?[A-D]{sign}*$", text)))
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
     try:
-        for cells in filter(any, reader):
-            if len(cells) != 6 or (letter := cells[5].strip()) not in LETTERS:
-                raise csv.Error("not a question, four options and a letter, between commas")
+        for cells in (row for row in reader if "".join(row).strip()):
+            if (letter := "".join(cells[5:]).strip()) not in LETTERS or not cells[5].strip():
+                raise csv.Error("not a question, four options and then a letter")
             options = "".join(f"\n{a}. {b}" for a, b in zip(LETTERS, cells[1:], strict=False))
             questions.append(Question(f"{cells[0].strip()}{options}\nAnswer:", letter, LETTERS))
     except csv.Error as error:
@@ -188,17 +190,17 @@ def log_likelihoods(
     max_tokens: int,
 ) -> list[list[float]]:
     """Each example's options' summed log-probabilities. The shots are read once for them all."""
-    examples, soft = learner.prompted(examples, max_tokens)
     found: list[list[float]] = [[] for _ in examples]
-    room = max((len(ids) for own in options for ids in own), default=0)
-    for group, prefix in causal_lm.prefixed_batches(
-        learner.model, examples, room, max_tokens, soft
-    ):
-        batch = [replace(examples[i], answer_ids=tuple(ids)) for i in group for ids in options[i]]
-        losses = causal_lm.token_losses(learner.model, batch, soft, prefix)
-        sums = (part.sum().item() for part in losses.split([len(e.answer_ids) for e in batch]))
-        for i in group:
-            found[i] = [-next(sums) for _ in options[i]]
+    model, room = learner.model, max((len(ids) for own in options for ids in own), default=0)
+    for indices, group, soft in learner.groups(examples, max_tokens):
+        for rows, prefix in causal_lm.prefixed_batches(model, group, room, max_tokens, soft):
+            pairs = [(i, ids) for i in rows for ids in options[indices[i]]]
+            batch = [replace(group[i], answer_ids=tuple(ids)) for i, ids in pairs]
+            losses = causal_lm.token_losses(model, batch, soft, prefix).cpu()
+            for (i, _), part in zip(
+                pairs, losses.split([len(ids) for _, ids in pairs]), strict=True
+            ):
+                found[indices[i]].append(-part.sum().item())
     return found
 
 
@@ -221,7 +223,8 @@ def score_subject(
     ways = [way for benchmark, way in COLUMNS.values() if benchmark == subject.benchmark]
     options = [data_prep.encode(tokenizer, [f" {o}" for o in q.options]) for q in subject.questions]
     usual = 1024 if reasons else 128 if subject.benchmark == "bbh" else 16
-    soft = len(learner.prompted([Example("", "", prompt_ids=(0,))], 1)[0][0].prompt_ids) - 1
+    [(_, [probe], _)] = learner.groups([Example("", "", prompt_ids=(0,))], 1)
+    soft = len(probe.prompt_ids) - 1  # the tokens that a prompt method puts first
     positions = (getattr(learner.model.config, "max_position_embeddings", None) or 10**9) - soft
     answer_tokens = min(args.max_answer_tokens or usual, positions // 2)
     room = max([answer_tokens, *(len(ids) for own in options for ids in own)])

@@ -123,7 +123,7 @@ def read_weights(folder: Path) -> Weights:
 
 
 def set_weights(learner: causal_lm.Learner, weights: Weights) -> None:
-    if learner.pool:
+    if isinstance(learner.pool, causal_lm.PromptPool):
         learner.pool.prompts, learner.pool.selector = weights["prompts"], weights["weight"]
     elif isinstance(learner.model, PeftModel):
         set_peft_model_state_dict(learner.model, dict(weights))

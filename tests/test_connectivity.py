@@ -134,7 +134,8 @@ def test_it_resumes_and_overwrites_nothing(trained, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("progressive_prompts", "grows with each task"), ("mtl", "no two learners")],
+    [(name, "grows with each task") for name in ("progressive_prompts", "olora", "routed_lora")]
+    + [("mtl", "no two learners")],
 )
 def test_a_learner_with_no_path_is_refused(trained, name, message, tmp_path):
     with pytest.raises(InputError, match=message):

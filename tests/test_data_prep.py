@@ -251,6 +251,7 @@ def test_the_usual_field_names_give_one_example(tmp_path, row):
         ({"text": "a", "label": 1, "output": "c"}, "output or label could be the answer"),
         ({"messages": chat(("user", "a"))}, "no 'answer'"),
         ({"messages": chat(("assistant", "a"))}, "'messages' is empty"),
+        ({"messages": chat(("bot", "a"))}, "'bot' is no role"),
         ({"messages": [{"from": "human"}]}, "no 'role'"),
         ({"prompt": "a" * 2_000_000, "answer": "b"}, "over 2,000,000 characters"),
         ({"prompt": "a", "answer": "b", "c": json.loads("[" * 32 + "]" * 32)}, "nested too deeply"),

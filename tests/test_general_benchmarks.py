@@ -148,11 +148,11 @@ def leaves(value):
 
 
 def test_every_analysis_gives_on_two_processes_what_it_gives_on_one(trained, files, tmp_path):
-    ilora, pool = (str(trained(name, *GRADED)) for name in ("ilora", "l2p"))
+    ilora, *pools = (str(trained(name, *GRADED)) for name in ("ilora", "l2p", "routed_lora"))
     jobs = {
         connectivity: [ilora, "--points", "3"],
         geometry: [ilora, "--points", "3", "--examples", "1"],
-        general_benchmarks: [pool, *command(files, "--chain-of-thought")],
+        general_benchmarks: [*pools, *command(files, "--chain-of-thought")],
     }
     two = [[module.__file__, *flags, "--out", tmp_path / "2"] for module, flags in jobs.items()]
     run_on_two_processes(two, tmp_path)

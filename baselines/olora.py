@@ -1,0 +1,141 @@
+"""O-LoRA: a new LoRA pair for each task, kept orthogonal to the frozen earlier ones.
+
+The rows of A are the inputs that a pair responds to. A penalty on A_i·A_tᵀ steers the new pair to
+inputs that the earlier ones ignore. All pairs stay active, so no task identity is needed.
+
+Wang et al. (2023), "Orthogonal Subspace Learning for Language Model Continual Learning".
+
+    torchrun baselines/olora.py
+    torchrun --nproc-per-node 2 baselines/olora.py --data DIR --tasks A B C --out RUN
+"""
+
+import argparse
+import json
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from peft import LoraConfig
+from safetensors.torch import save_file
+from torch import Tensor
+
+import causal_lm
+import data_prep
+import eval
+from causal_lm import answer_loss, learning_rate, micro_batches
+from data_prep import InputError, answer_count, batch_at, bounded, token_count
+
+
+def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = data_prep.FlagParser(__doc__)
+    for shared in (data_prep, causal_lm, eval):
+        shared.add_flags(parser)
+    add = parser.add_argument_group("method").add_argument
+    add("--orthogonal-weight", type=bounded(float, 0), default=0.5, help="λ, of the penalty")
+    args = eval.parse_flags(parser, "olora", argv)
+    if args.lora_rank == 0 or args.init_adapter:
+        raise InputError("each task gets a new LoRA; leave out --lora-rank 0 and --init-adapter")
+    return args
+
+
+def add_earlier(
+    state: dict[str, Tensor], name: str, layer: Any, inputs: tuple[Tensor], output: Tensor
+) -> Tensor:
+    """A hook that adds the frozen pairs' update, Σ B_i·A_i·x, to a LoRA layer's output."""
+    A, B = state[f"{name}.lora_A.weight"], state[f"{name}.lora_B.weight"]
+    return output + (layer.scaling["default"] * (inputs[0].float() @ A.T) @ B.T).to(output.dtype)
+
+
+def all_pairs(layers: dict[str, Any], state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The earlier pairs and the new one as one pair of the summed rank, under PEFT's names."""
+    pairs = {}
+    for name, layer in layers.items():
+        for part, axis in (("lora_A", 0), ("lora_B", 1)):
+            key, new = f"{name}.{part}.weight", getattr(layer, part)["default"].weight.detach()
+            pairs[key] = torch.cat([state[key], new], axis)
+    return pairs
+
+
+def save_pairs(model: causal_lm.Model, pairs: dict[str, Tensor], count: int, folder: Path) -> None:
+    causal_lm.save_adapter(model, folder)
+    save_file(pairs, folder / "adapter_model.safetensors")
+    config = json.loads((path := folder / "adapter_config.json").read_text(encoding="utf-8"))
+    config |= {key: count * config[key] for key in ("r", "lora_alpha")}  # alpha / r stays
+    path.write_text(json.dumps(config, indent=2), encoding="utf-8")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_flags(argv)
+    tasks = data_prep.read_tasks(args)
+    run = eval.open_run(args, tasks)
+    if run.results:
+        return eval.report(run)
+    tokenizer = causal_lm.load_tokenizer(args)
+    tasks = data_prep.tokenize(tasks, tokenizer, args)
+    model = causal_lm.load_model(args, tasks)
+
+    torch.manual_seed(args.seed)
+    lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **causal_lm.lora_targets(model))
+    model = causal_lm.make_trainable(model, lora)
+    theta, grad = causal_lm.flatten_trainable(model.parameters())
+    state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
+    layers = {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
+    for name, layer in layers.items():  # the earlier pairs, side by side
+        state[f"{name}.lora_A.weight"] = theta.new_zeros(0, layer.in_features)
+        state[f"{name}.lora_B.weight"] = theta.new_zeros(layer.out_features, 0)
+        layer.register_forward_hook(partial(add_earlier, state, name))
+
+    predict = causal_lm.Learner(model).predictor(tokenizer, args)
+    eval.begin(run)
+    eval.score_stage(run, 0, tasks, predict)
+
+    for t, task in list(enumerate(tasks))[run.first_task :]:
+        pool = task.train
+        steps = data_prep.step_count(pool, args.batch_size, args.epochs)
+        optimizer = torch.optim.AdamW([theta], weight_decay=0)
+
+        for step in eval.steps_left(run, task.name, steps, state, optimizer):
+            grad.zero_()
+            examples = batch_at(pool, step, args.batch_size, (args.seed, t))
+            loss = theta.new_zeros(())
+            for batch in micro_batches(examples, args.micro_batch_tokens):
+                share = answer_loss(model, batch) / answer_count(examples)
+                share.backward()
+                loss += share.detach()
+            terms: eval.Terms = {"loss": loss, "tokens": token_count(examples)}
+
+            dist.all_reduce(grad)
+
+            # The penalty is the same on every process, so its gradient joins after the sum.
+            overlap = theta.new_zeros(())
+            for name, layer in layers.items():
+                products = state[f"{name}.lora_A.weight"] @ layer.lora_A["default"].weight.T
+                overlap = overlap + products.abs().sum()
+            (args.orthogonal_weight * overlap).backward()
+            terms["overlap"] = overlap.item()
+
+            terms["grad_norm"] = torch.nn.utils.clip_grad_norm_(theta, 1.0).item()
+            terms["lr"] = optimizer.param_groups[0]["lr"] = learning_rate(args, step, steps)
+            optimizer.step()
+
+            eval.log_step(run, task.name, step, terms)
+            if (step + 1) % args.checkpoint_every == 0 or step + 1 == steps:
+                eval.save_checkpoint(run, t, step + 1, state, optimizer)
+
+        pairs = all_pairs(layers, state)
+        eval.save_learner(run, t + 1, task.name, partial(save_pairs, model, pairs, t + 1))
+        eval.score_stage(run, t + 1, tasks, predict)
+
+        state |= pairs  # freeze this task's pair, and start another
+        torch.manual_seed(hash((args.seed, t)) % 2**63)
+        for layer in layers.values():
+            layer.reset_lora_parameters("default", init_lora_weights=True)
+
+    eval.finish(run, tasks, [task.name for task in tasks])
+
+
+if __name__ == "__main__":
+    eval.launch(main)

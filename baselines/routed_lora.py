@@ -1,0 +1,120 @@
+"""Routed LoRA: one LoRA for each task, and a linear router that picks one for each prompt.
+
+A finished LoRA never changes. The router is a ridge regression from the frozen model's mean hidden
+state to the task. Two running sums give the exact fit on all tasks at once, so it keeps no example.
+
+After Any-SSR (Tong et al., 2025), "Analytic Subspace Routing". The features here are the last
+layer's, with no random expansion, and LoRA sits in every layer.
+
+    torchrun baselines/routed_lora.py
+    torchrun --nproc-per-node 2 baselines/routed_lora.py --data DIR --tasks A B C --out RUN
+"""
+
+import argparse
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from peft import LoraConfig
+from torch import Tensor
+
+import causal_lm
+import data_prep
+import eval
+from causal_lm import answer_loss, learning_rate, micro_batches
+from data_prep import Example, InputError, answer_count, batch_at, bounded, token_count
+
+
+def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = data_prep.FlagParser(__doc__)
+    for shared in (data_prep, causal_lm, eval):
+        shared.add_flags(parser)
+    add = parser.add_argument_group("method").add_argument
+    add("--ridge", type=bounded(float, 1e-9), default=1.0, help="λ, the router's penalty")
+    args = eval.parse_flags(parser, "routed_lora", argv)
+    if args.lora_rank == 0 or args.init_adapter:
+        raise InputError("each task gets a new LoRA; leave out --lora-rank 0 and --init-adapter")
+    return args
+
+
+def feature_sums(
+    model: causal_lm.Model, examples: Sequence[Example], max_tokens: int
+) -> tuple[Tensor, Tensor]:
+    """HᵀH and Hᵀ1, where a row of H is one prompt's frozen features."""
+    width = model.get_input_embeddings().weight.shape[1]
+    sums = torch.zeros(width, width + 1, dtype=torch.float64, device=model.device)
+    batches = micro_batches(examples, max_tokens)
+    for batch in eval.progress("router", len(batches), batches, leave=False):
+        H = causal_lm.prompt_features(model, batch).double()
+        sums += torch.cat([H.T @ H, H.sum(0)[:, None]], dim=1)
+    dist.all_reduce(sums)
+    return sums[:, :-1], sums[:, -1:]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_flags(argv)
+    tasks = data_prep.read_tasks(args)
+    run = eval.open_run(args, tasks)
+    if run.results:
+        return eval.report(run)
+    tokenizer = causal_lm.load_tokenizer(args)
+    tasks = data_prep.tokenize(tasks, tokenizer, args)
+    model = causal_lm.load_model(args, tasks)
+
+    torch.manual_seed(args.seed)
+    lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **causal_lm.lora_targets(model))
+    model = causal_lm.make_trainable(model, lora)
+    theta, grad = causal_lm.flatten_trainable(model.parameters())
+    state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
+    start, width = theta.clone(), model.get_input_embeddings().weight.shape[1]
+    state["adapters"] = theta.new_zeros(0, len(theta))
+    state["G"] = theta.new_zeros(width, width, dtype=torch.float64)  # Σ HᵀH
+    state["C"] = theta.new_zeros(width, 0, dtype=torch.float64)  # Σ HᵀY, for one-hot tasks Y
+
+    predict = causal_lm.Learner(model).predictor(tokenizer, args)
+    eval.begin(run)
+    eval.score_stage(run, 0, tasks, predict)
+
+    for t, task in list(enumerate(tasks))[run.first_task :]:
+        theta.copy_(start)
+        pool = task.train
+        steps = data_prep.step_count(pool, args.batch_size, args.epochs)
+        optimizer = torch.optim.AdamW([theta], weight_decay=0)
+
+        for step in eval.steps_left(run, task.name, steps, state, optimizer):
+            grad.zero_()
+            examples = batch_at(pool, step, args.batch_size, (args.seed, t))
+            loss = theta.new_zeros(())
+            for batch in micro_batches(examples, args.micro_batch_tokens):
+                share = answer_loss(model, batch) / answer_count(examples)
+                share.backward()
+                loss += share.detach()
+            terms: eval.Terms = {"loss": loss, "tokens": token_count(examples)}
+
+            dist.all_reduce(grad)
+            terms["grad_norm"] = torch.nn.utils.clip_grad_norm_(theta, 1.0).item()
+            terms["lr"] = optimizer.param_groups[0]["lr"] = learning_rate(args, step, steps)
+            optimizer.step()
+
+            eval.log_step(run, task.name, step, terms)
+            if (step + 1) % args.checkpoint_every == 0 or step + 1 == steps:
+                eval.save_checkpoint(run, t, step + 1, state, optimizer)
+
+        # W = (G + λI)⁻¹·C. The new task adds to G, and gives C a column.
+        gram, column = feature_sums(model, task.train, args.micro_batch_tokens)
+        state["G"] = G = state["G"] + gram
+        state["C"] = C = torch.cat([state["C"], column], dim=1)
+        W = torch.linalg.solve(G + args.ridge * torch.eye(width, device=G.device), C)
+        state["adapters"] = torch.cat([state["adapters"], theta[None]])
+        learner = causal_lm.AdapterPool(theta, state["adapters"], W.T.float())
+        predict = causal_lm.Learner(model, pool=learner).predictor(tokenizer, args)
+        save = partial(causal_lm.save_adapter_pool, model, learner)
+        eval.save_learner(run, t + 1, task.name, save)
+        eval.score_stage(run, t + 1, tasks, predict)
+
+    eval.finish(run, tasks, [task.name for task in tasks])
+
+
+if __name__ == "__main__":
+    eval.launch(main)

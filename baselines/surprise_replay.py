@@ -1,0 +1,121 @@
+"""Surprise replay: remember the examples of highest loss, and score an average of the weights.
+
+Before a task is learned, the model's loss on each of its examples decides which join the memory.
+Training is that of er.py. A slow learner averages the weights, as in I-LoRA, but pulls on nothing.
+
+After Hazard et al. (2025), "SuRe: Surprise-Driven Prioritised Replay for Continual LLM Learning".
+Surprise here is the mean loss of the answer's tokens, where theirs is that of a sequence.
+
+    torchrun baselines/surprise_replay.py
+    torchrun --nproc-per-node 2 baselines/surprise_replay.py --data DIR --tasks A B C --out RUN
+"""
+
+import argparse
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from peft import LoraConfig
+
+import causal_lm
+import data_prep
+import eval
+from causal_lm import answer_loss, learning_rate, micro_batches, weights_swapped
+from data_prep import Example, answer_count, batch_at, bounded, draw_fraction, token_count
+
+
+def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = data_prep.FlagParser(__doc__)
+    for shared in (data_prep, causal_lm, eval):
+        shared.add_flags(parser)
+    add = parser.add_argument_group("method").add_argument
+    add("--memory-fraction", type=bounded(float, 0, 1), default=0.1, help="share of a task kept")
+    add("--beta", type=bounded(float, 0, 1), default=0.9, help="the slow learner's inertia")
+    paper = {"memory_fraction": 0.1}
+    return eval.parse_flags(parser, "surprise_replay", argv, paper)
+
+
+@torch.no_grad()
+def most_surprising(
+    model: causal_lm.Model, examples: Sequence[Example], count: int, max_tokens: int
+) -> torch.Tensor:
+    """The places of the `count` examples with the highest mean loss, in the file's order."""
+    distinct = {example: n for n, example in enumerate(dict.fromkeys(examples))}
+    surprise = torch.zeros(len(distinct))
+    batches = micro_batches(list(distinct), max_tokens)
+    for batch in eval.progress("surprise", len(batches), batches, leave=False):
+        losses = (
+            causal_lm.token_losses(model, batch).cpu().split([len(e.answer_ids) for e in batch])
+        )
+        surprise[[distinct[e] for e in batch]] = torch.stack([part.mean() for part in losses])
+    dist.all_reduce(surprise)
+    ranked = surprise[[distinct[e] for e in examples]].argsort(descending=True, stable=True)
+    return ranked[:count].sort().values
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_flags(argv)
+    tasks = data_prep.read_tasks(args)
+    run = eval.open_run(args, tasks)
+    if run.results:
+        return eval.report(run)
+    tokenizer = causal_lm.load_tokenizer(args)
+    tasks = data_prep.tokenize(tasks, tokenizer, args)
+    model = causal_lm.load_model(args, tasks)
+
+    torch.manual_seed(args.seed)
+    lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **causal_lm.lora_targets(model))
+    model = causal_lm.make_trainable(model, lora)
+    theta, grad = causal_lm.flatten_trainable(model.parameters())
+    state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
+    state["slow"] = slow = theta.clone()
+    state["k"] = k = torch.tensor(0)  # steps so far, over all tasks
+    state |= {f"kept {task.name}": torch.zeros(0, dtype=torch.long) for task in tasks}
+
+    predict = causal_lm.Learner(model).predictor(tokenizer, args)
+    eval.begin(run)
+    eval.score_stage(run, 0, tasks, predict)
+
+    for t, task in list(enumerate(tasks))[run.first_task :]:
+        eval.restore(run, state)  # the memory depends on it
+        count = len(draw_fraction(task.train, args.memory_fraction, ()))
+        if len(state[f"kept {task.name}"]) < count:
+            kept = most_surprising(model, task.train, count, args.micro_batch_tokens)
+            state[f"kept {task.name}"] = kept
+        memory = [old.train[i] for old in tasks[:t] for i in state[f"kept {old.name}"].tolist()]
+        pool = task.train + memory
+        steps = data_prep.step_count(pool, args.batch_size, args.epochs)
+        optimizer = torch.optim.AdamW([theta], weight_decay=0)
+
+        for step in eval.steps_left(run, task.name, steps, state, optimizer):
+            grad.zero_()
+            examples = batch_at(pool, step, args.batch_size, (args.seed, t))
+            loss = theta.new_zeros(())
+            for batch in micro_batches(examples, args.micro_batch_tokens):
+                share = answer_loss(model, batch) / answer_count(examples)
+                share.backward()
+                loss += share.detach()
+            terms: eval.Terms = {"loss": loss, "tokens": token_count(examples)}
+
+            dist.all_reduce(grad)
+            terms["grad_norm"] = torch.nn.utils.clip_grad_norm_(theta, 1.0).item()
+            terms["lr"] = optimizer.param_groups[0]["lr"] = learning_rate(args, step, steps)
+            optimizer.step()
+
+            slow.lerp_(theta, 1 - min(1 - 1 / (int(k) + 1), args.beta))  # early on, a plain mean
+            k += 1
+
+            eval.log_step(run, task.name, step, terms)
+            if (step + 1) % args.checkpoint_every == 0 or step + 1 == steps:
+                eval.save_checkpoint(run, t, step + 1, state, optimizer)
+
+        with weights_swapped(theta, slow):
+            eval.save_learner(run, t + 1, task.name, partial(causal_lm.save_adapter, model))
+            eval.score_stage(run, t + 1, tasks, predict)
+
+    eval.finish(run, tasks, [task.name for task in tasks])
+
+
+if __name__ == "__main__":
+    eval.launch(main)
