@@ -119,8 +119,7 @@ def load_model(args: argparse.Namespace, tasks: Sequence[Task], soft_tokens: int
     if soft_tokens and (args.lora_rank == 0 or args.init_adapter or args.already_learned):
         flags = "--lora-rank 0, --init-adapter and --already-learned"
         raise InputError(f"a prompt method trains no weights and has no memory; leave out {flags}")
-    if args.init_adapter:
-        _check_adapter(args)
+    trains_base = _check_adapter(args) if args.init_adapter else args.lora_rank == 0
     with loading(f"--model {args.model}"):
         config = AutoConfig.from_pretrained(args.model, trust_remote_code=False)
     longest = max((len(e.prompt_ids) for task in tasks for e in task.train + task.test), default=0)
@@ -131,7 +130,7 @@ def load_model(args: argparse.Namespace, tasks: Sequence[Task], soft_tokens: int
             f"{needed}; lower --max-prompt-tokens or --max-answer-tokens"
         )
     transformers.logging.disable_progress_bar()
-    dtype = args.dtype if args.lora_rank else "float32"  # at rank 0 no weight is frozen
+    dtype = "float32" if trains_base else args.dtype
     if dtype == "bfloat16" and device().type == "cpu" and not _cpu_has_bfloat16():
         say("This processor only emulates bfloat16: --dtype float32 is several times as fast")
     say(f"Loading {args.model} in {dtype} on {device()} (the first use downloads it)")
@@ -187,7 +186,8 @@ def token_budget(model: Model, args: argparse.Namespace, memory: float, most: in
     return min(max(int(tokens) // 256 * 256, 256), most)
 
 
-def _check_adapter(args: argparse.Namespace) -> None:
+def _check_adapter(args: argparse.Namespace) -> bool:
+    """Refuse all but LoRA, and say whether it trains some of the model's own weights too."""
     path = Path(args.init_adapter, "adapter_config.json")
     with loading(f"--init-adapter {args.init_adapter}", "give the folder of a PEFT LoRA adapter"):
         config = json.loads(path.read_text(encoding="utf-8"))
@@ -195,6 +195,7 @@ def _check_adapter(args: argparse.Namespace) -> None:
             raise ValueError(f"{path} describes another kind of adapter")
     if args.lora_rank == 0:
         raise InputError("--init-adapter trains that adapter alone; leave out --lora-rank 0")
+    return bool(config.get("modules_to_save")) or config.get("bias", "none") != "none"
 
 
 def _with_adapter(model: Model, folder: str | Path) -> Model:
@@ -325,7 +326,7 @@ def token_losses(
     # Position i predicts token i + 1, so a prompt's last token predicts the answer's first.
     starts = [len(example.prompt_ids) - known - 1 for example in batch]
     if is_fast(model):
-        layout = _pack(rows, model.device, prefix)
+        layout = _pack(rows, model, prefix)
         keep = torch.cat([path[start:] for path, start in zip(layout.paths, starts, strict=True)])
         logits = _logits_at(model, layout.inputs(model, soft), keep)
     else:
@@ -343,7 +344,7 @@ def hidden_states(model: Model, batch: Sequence[Example], soft: Tensor | None = 
     model = _unwrapped(model)
     rows = [example.ids for example in batch]
     if is_fast(model):
-        layout = _pack(rows, model.device)
+        layout = _pack(rows, model)
         states = model.base_model(**layout.inputs(model, soft)).last_hidden_state
         return states[0].index_select(0, torch.cat(layout.paths)).float()
     inputs = _padded_inputs(model, rows, soft)
@@ -389,7 +390,7 @@ class _Packed:
     positions: Tensor
     paths: list[Tensor]  # per sequence, where each of its tokens lies in the row
     added: list[int]  # per sequence, how many tokens it added to the row: its last ones
-    masks: list[list[Tensor]]  # per sequence and block of its added tokens, the keys that they see
+    masks: list[list[Tensor]]  # per sequence and block of its added tokens, -inf at unseen keys
     prefix: Prefix  # stands before every sequence
     store: Callable[[nn.Module, Tensor, Tensor], object] | None = None  # takes keys and values
 
@@ -419,10 +420,11 @@ class _Packed:
         return torch.cat(outputs)
 
 
-def _pack(rows: Sequence[_Ids], device: torch.device, prefix: Prefix | None = None) -> _Packed:
+def _pack(rows: Sequence[_Ids], model: Model, prefix: Prefix | None = None) -> _Packed:
     places: dict[tuple[int, int], int] = {}  # (place of the token before, token) -> place
     positions: list[int] = []
     prefix, paths, added, masks = prefix or Prefix(), [], [], []
+    device, hidden = model.device, torch.tensor(-math.inf, dtype=model.dtype, device=model.device)
     # A kernel scores masked keys too, so a CPU gains from short blocks, each with only its keys.
     block = 128 if device.type == "cpu" else 2048
     for row in rows:
@@ -434,9 +436,7 @@ def _pack(rows: Sequence[_Ids], device: torch.device, prefix: Prefix | None = No
         paths.append(torch.tensor(path[1:], device=device))
         added.append(new)
         edges = pairwise([*range(length - new, length, block), length])
-        masks.append(
-            [torch.ones(b - a, b, dtype=torch.bool, device=device).tril(a) for a, b in edges]
-        )
+        masks.append([hidden.expand(b - a, b).triu(a + 1) for a, b in edges])
     ids = torch.tensor([token for _, token in places], device=device)
     return _Packed(ids, torch.tensor(positions, device=device), paths, added, masks, prefix)
 
@@ -509,7 +509,7 @@ def use_fast_path(model: Model) -> str | None:
         return "the model's position encoding depends on the longest sequence"
     rows = [(1, 2, 3, 4, 5, 6), (1, 2, 7, 8), (9, 3)]
     expected = [model(torch.tensor([row], device=model.device)).logits[0] for row in rows]
-    stock, layout, layers = config._attn_implementation, _pack(rows, model.device), []
+    stock, layout, layers = config._attn_implementation, _pack(rows, model), []
 
     def attend(layer: nn.Module, *tensors: Any) -> Tensor:
         layers.append(layer)
@@ -556,7 +556,7 @@ def prefixed_batches(
 
 
 def _read_prefix(model: Model, ids: _Ids, soft: Tensor | None) -> Prefix:
-    layout, prefix = _pack([ids], model.device), Prefix(len(ids))
+    layout, prefix = _pack([ids], model), Prefix(len(ids))
     layout.store = lambda layer, k, v: prefix.layers.update({layer: (k, v)})
     model.base_model(**layout.inputs(model, soft))
     return prefix
@@ -639,7 +639,7 @@ def _decode_packed(
     longest = max(map(len, prompts))
     columns = torch.arange(longest + limit, device=model.device)
     cache = _Cache(prefix, columns >= longest - lengths[:, None], longest)
-    layout = replace(_pack(prompts, model.device, prefix), store=cache.fill)
+    layout = replace(_pack(prompts, model, prefix), store=cache.fill)
     last = torch.stack([path[-1] for path in layout.paths])
     logits = _logits_at(model, layout.inputs(model, soft), last)
     answers: list[list[int]] = [[] for _ in prompts]

@@ -186,8 +186,8 @@ def mean_matrix(group: Sequence[Finished]) -> dict[str, Any]:
 
 def draw(results: dict[str, Any]) -> Any:
     matrices, tasks = results["matrices"], len(results["tasks"])
-    columns = min(len(matrices), 3 if tasks > 5 else 4)
-    rows = -(-len(matrices) // columns)
+    rows = math.ceil(len(matrices) / (3 if tasks > 5 else 4))
+    columns = math.ceil(len(matrices) / rows)
     figure = style.figure(0.9 + (1.7 + 0.55 * tasks) * columns, (2.1 + 0.4 * tasks) * rows)
     panels = figure.subplots(rows, columns, squeeze=False).flatten()
     for n, (axes, (label, matrix)) in enumerate(zip(panels, matrices.items(), strict=False), 1):

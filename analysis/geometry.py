@@ -111,8 +111,8 @@ def draw(results: dict[str, Any]) -> Any:
     measured, (old, new) = results["runs"], style.task_names(results["tasks"])[-2:]
     columns = min(len(measured), 4)
     rows = -(-len(measured) // columns)
-    figure = style.figure(max(8, 1.5 + 2.7 * columns), 3.6 + 3.3 * rows)
-    top, bottom = figure.subfigures(2, 1, height_ratios=[3.2, 3.3 * rows])
+    figure = style.figure(max(8, 1.5 + 2.7 * columns), 3.6 + 2.9 * rows)
+    top, bottom = figure.subfigures(2, 1, height_ratios=[3.2, 2.9 * rows])
     figure.suptitle(f"Learning {new}; embeddings are of {old}")
 
     betas = sorted({run["beta"] for run in measured})  # spaced evenly, since they crowd towards 1
@@ -127,23 +127,24 @@ def draw(results: dict[str, Any]) -> Any:
         axes.legend(frameon=False)
 
     panels = bottom.subplots(rows, columns, squeeze=False, sharex=True, sharey=True).flatten()
-    highest = max(np.max(run["landscape"]["change"]) for run in measured) or 1
+    highest = max(np.max(run["landscape"]["change"]) for run in measured) ** 0.5 or 1
     for axes, run in zip(panels, measured, strict=False):
-        side, change = run["landscape"]["axis"], run["landscape"]["change"]
+        side, change = run["landscape"]["axis"], np.sqrt(run["landscape"]["change"])
         levels = np.linspace(0, highest, 13)
         filled = axes.contourf(side, side, change, levels, cmap="cividis")
+        axes.contour(filled, colors="white", linewidths=0.4)
         marks = {"before": (0, 0, "s"), r"$\theta^w$": (1, 0, "o"), r"$\theta^l$": (0, 1, "^")}
         for name, (a, b, marker) in marks.items():
             axes.plot(a, b, marker, color="white", markeredgecolor="black")
             box = {"facecolor": "white", "edgecolor": "none", "pad": 1, "alpha": 0.85}
             axes.annotate(name, (a, b), (5, 7), textcoords="offset points", bbox=box)
         title = run["label"].removeprefix("ilora").strip().replace("beta=", "β = ")
-        axes.set(title=eval.drawable(title, "") or f"β = {run['beta']:g}", aspect="equal")
+        axes.set(title=eval.drawable(title, "") or f"β = {run['beta']:g}")
         axes.set(xlabel=r"towards $\theta^w$", ylabel=r"towards $\theta^l$")
         axes.label_outer()
     for axes in panels[len(measured) :]:
         axes.set_axis_off()
-    bottom.colorbar(filled, ax=panels, label="mean squared embedding change", format="%.2g")
+    bottom.colorbar(filled, ax=panels, label="embedding change (RMS)", format="%.2g")
     return figure
 
 

@@ -154,6 +154,12 @@ def test_any_lora_goes_on_training_with_the_old_task_in_memory(
     assert torch.dist(ours, expected) < 0.01 * torch.dist(start, expected)
 
 
+def test_an_adapter_with_a_head_of_its_own_trains_in_float32(flags, tiny_model, tmp_path, capsys):
+    adapter = foreign_adapter(tiny_model, tmp_path / "mine", modules_to_save=["lm_head"])
+    run("seq", tmp_path / "run", *flags, "--init-adapter", adapter, "--dtype", "bfloat16")
+    assert "in float32" in capsys.readouterr().err
+
+
 def test_an_adapter_that_does_not_fit_is_refused(flags, tiny_model, tmp_path):
     other = foreign_adapter(make_model("qwen3", tmp_path / "qwen"), tmp_path / "other")
     for adapter in (other, tiny_model):
