@@ -772,6 +772,8 @@ def demo_stream() -> dict[str, dict[str, list[Example]]]:
 
 
 if __name__ == "__main__":
+    if not Path(__file__).with_name("data_tools").is_dir():
+        sys.exit("error: these commands need the data_tools folder; copy it beside this file")
     from data_tools.commands import launch
 
     launch()

@@ -10,11 +10,13 @@ training they must report the same loss. Run nothing else meanwhile.
 """
 
 import argparse
+import io
 import json
 import math
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from functools import partial
 from importlib.util import find_spec
 from itertools import accumulate
@@ -249,7 +251,7 @@ def whole_run(args: argparse.Namespace) -> dict[str, Any]:
             argv += [f"--{name.replace('_', '-')}", *map(str, values)]
 
     def scores(run: Callable[[list[str]], Any], _: None) -> list[float]:
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
             run([*argv, "--out", folder])
             results = json.loads(Path(folder, "results.json").read_bytes())
         return [round(score, 6) for row in [results["zero_shot"], *results["R"]] for score in row]
