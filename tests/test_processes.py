@@ -37,7 +37,10 @@ LONG = ("--epochs", "12", "--checkpoint-every", "7")
 
 @contextmanager
 def started(*command):
+    # A suite started in the background ignores Ctrl-C, and its children would inherit that.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = subprocess.Popen([str(word) for word in command], stderr=subprocess.PIPE, text=True)
+    signal.signal(signal.SIGINT, handler)
     try:
         yield process
     finally:
