@@ -47,6 +47,7 @@ from data_prep import Example, HasIds, InputError, Task, bounded, say
 Model = Any  # a Transformers causal model, bare or wrapped by PEFT
 Predict = Callable[..., Iterable[tuple[int, str]]]  # `generate`, for one task
 _DECODING_FACTOR = 8  # it keeps keys and values alone, so takes that many times the tokens
+_PLAIN_NORMS = {"LlamaRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm", "GraniteRMSNorm"}
 _Ids = Sequence[int]
 _Settled = Callable[[str], str | None] | None
 _Example = TypeVar("_Example", bound=HasIds)
@@ -154,6 +155,9 @@ def prepare(model: Model, args: argparse.Namespace) -> Model:
     model = model.eval().requires_grad_(False)
     if reason := use_fast_path(model):
         say(f"Taking the padded path, which is slower: {reason}")
+    for module in model.modules():
+        if type(module).__name__ in _PLAIN_NORMS:
+            module.forward = partial(_rms_norm, module)
     if args.gradient_checkpointing:  # Transformers' own switch needs training mode, so dropout
         for layer in _layers(model)[:-1]:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
@@ -332,8 +336,10 @@ def token_losses(
     else:
         padded = model(**_padded_inputs(model, rows, soft), use_cache=False).logits
         logits = torch.cat([padded[i, starts[i] : len(row)] for i, row in enumerate(rows)])
-    targets = torch.tensor([t for example in batch for t in example.answer_ids])
-    return F.cross_entropy(logits.float(), targets.to(logits.device), reduction="none")
+    targets = torch.tensor([t for example in batch for t in example.answer_ids]).to(logits.device)
+    # In pieces, the softmax and its gradient reuse one small block of memory.
+    pieces = zip(logits.split(32), targets.split(32), strict=True)
+    return torch.cat([F.cross_entropy(x.float(), y, reduction="none") for x, y in pieces])
 
 
 def hidden_states(model: Model, batch: Sequence[Example], soft: Tensor | None = None) -> Tensor:
@@ -426,7 +432,7 @@ def _pack(rows: Sequence[_Ids], model: Model, prefix: Prefix | None = None) -> _
     prefix, paths, added, masks = prefix or Prefix(), [], [], []
     device, hidden = model.device, torch.tensor(-math.inf, dtype=model.dtype, device=model.device)
     # A kernel scores masked keys too, so a CPU gains from short blocks, each with only its keys.
-    block = 128 if device.type == "cpu" else 2048
+    block = 64 if device.type == "cpu" else 2048
     for row in rows:
         path, before = [-1], len(places)
         for token in row:
@@ -453,7 +459,7 @@ def _logits_at(model: Model, inputs: dict[str, Any], keep: Tensor) -> Tensor:
         if block and (hasattr(block, "down_proj") or hasattr(block, "c_proj")):
             hooks.enter_context(block.register_forward_pre_hook(lambda _, xs: xs[0][:, places]))
             hooks.enter_context(block.register_forward_hook(widen))
-        logits = model(**inputs, logits_to_keep=places).logits[0]
+        logits = model(**inputs, logits_to_keep=places).logits.squeeze(0)
     return logits if torch.equal(places, keep) else logits.index_select(0, order)
 
 
@@ -490,6 +496,37 @@ def _attention(
 
 transformers.AttentionInterface.register("packed", _attention)
 transformers.AttentionMaskInterface.register("packed", sdpa_mask)
+
+
+class _Normalise(torch.autograd.Function):
+    """x·s, with s = 1 / rms(x). The gradient's closed form saves most of autograd's passes."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, epsilon: float) -> Tensor:
+        return (x * _inverse_rms(x, epsilon)).to(x.dtype)
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple[Tensor, float], output: Tensor) -> None:
+        context.save_for_backward(inputs[0])
+        context.epsilon = inputs[1]
+
+    @staticmethod
+    def backward(context: Any, slope: Tensor) -> tuple[Tensor, None]:
+        (x,) = context.saved_tensors
+        s = _inverse_rms(x, context.epsilon)
+        along_x = (slope * x).mean(-1, keepdim=True, dtype=s.dtype) * s**2
+        return torch.addcmul(slope, x, -along_x).mul_(s).to(x.dtype), None
+
+
+def _inverse_rms(x: Tensor, epsilon: float) -> Tensor:
+    length = torch.linalg.vector_norm(x.float(), dim=-1, keepdim=True)
+    return (length**2 / x.shape[-1] + epsilon).rsqrt()
+
+
+def _rms_norm(norm: Any, x: Tensor) -> Tensor:
+    return norm.weight * _Normalise.apply(x, norm.variance_epsilon)
 
 
 def is_fast(model: Model) -> bool:
@@ -571,11 +608,14 @@ class _Cache:
     used: int  # columns so far
     layers: dict[nn.Module, list[Tensor]] = field(default_factory=dict)
 
-    def fill(self, layer: nn.Module, k: Tensor, v: Tensor) -> None:
-        rows, columns = self.visible.shape
-        self.layers[layer] = [x.new_zeros(rows, x.shape[1], columns, x.shape[2]) for x in (k, v)]
+    def fill(self, rows: slice, layer: nn.Module, k: Tensor, v: Tensor) -> None:
+        count, columns = self.visible.shape
+        if layer not in self.layers:
+            self.layers[layer] = [
+                x.new_zeros(count, x.shape[1], columns, x.shape[2]) for x in (k, v)
+            ]
         for store, x in zip(self.layers[layer], (k, v), strict=True):
-            store.transpose(1, 2)[:, : self.used][self.visible[:, : self.used]] = x
+            store.transpose(1, 2)[rows, : self.used][self.visible[rows, : self.used]] = x
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         """One new token a row attends to the prefix and to its row."""
@@ -619,7 +659,8 @@ def generate(
     for group, prefix in prefixed_batches(model, examples, limit, budget, soft):
         prompts = [examples[i].prompt_ids[prefix.length :] for i in group]
         if is_fast(model):
-            answers = _decode_packed(model, prefix, prompts, limit, is_done, soft)
+            cache, logits = _read_prompts(model, args, prefix, prompts, soft)
+            answers = _decode_packed(model, cache, logits, is_done)
         else:
             answers = _decode_padded(model, prompts, limit, end, soft)
         for i, text in zip(group, map(text_of, answers), strict=True):
@@ -627,23 +668,30 @@ def generate(
             yield i, (text if part is None else part).strip()
 
 
-def _decode_packed(
+def _read_prompts(
     model: Model,
+    args: argparse.Namespace,
     prefix: Prefix,
     prompts: Sequence[_Ids],
-    limit: int,
-    is_done: Callable[[list[int]], bool],
     soft: Tensor | None,
+) -> tuple[_Cache, Tensor]:
+    """The cache of these prompts, which come longest first, and each one's next logits."""
+    lengths, logits = [len(prompt) for prompt in prompts], []
+    columns = torch.arange(lengths[0] + args.max_answer_tokens, device=model.device)
+    cache = _Cache(prefix, columns >= lengths[0] - columns.new_tensor(lengths)[:, None], lengths[0])
+    for group in _group_by_length(lengths, args.micro_batch_tokens):
+        rows = slice(group[0], group[-1] + 1)
+        layout = replace(_pack(prompts[rows], model, prefix), store=partial(cache.fill, rows))
+        last = torch.stack([path[-1] for path in layout.paths])
+        logits.append(_logits_at(model, layout.inputs(model, soft), last))
+    return cache, torch.cat(logits)
+
+
+def _decode_packed(
+    model: Model, cache: _Cache, logits: Tensor, is_done: Callable[[list[int]], bool]
 ) -> list[list[int]]:
-    lengths = torch.tensor([len(prompt) for prompt in prompts], device=model.device)
-    longest = max(map(len, prompts))
-    columns = torch.arange(longest + limit, device=model.device)
-    cache = _Cache(prefix, columns >= longest - lengths[:, None], longest)
-    layout = replace(_pack(prompts, model, prefix), store=cache.fill)
-    last = torch.stack([path[-1] for path in layout.paths])
-    logits = _logits_at(model, layout.inputs(model, soft), last)
-    answers: list[list[int]] = [[] for _ in prompts]
-    active = list(range(len(prompts)))  # the prompt in each row of the cache
+    answers: list[list[int]] = [[] for _ in logits]
+    active = list(range(len(answers)))  # the prompt in each row of the cache
     while True:
         for i, token in zip(active, logits.argmax(-1).tolist(), strict=True):
             answers[i].append(token)
@@ -654,9 +702,9 @@ def _decode_packed(
                 active.pop()
         if not active:
             return answers
+        tokens = torch.tensor([answers[i][-1] for i in active], device=model.device)
+        positions = cache.prefix.length + cache.visible[: len(active), : cache.used].sum(1)
         cache.used += 1
-        tokens = lengths.new_tensor([answers[i][-1] for i in active])
-        positions = prefix.length + lengths[active] + len(answers[active[0]]) - 1
         logits = model(**_one_row(model, tokens, positions, None, cache.attend)).logits[0]
 
 

@@ -72,6 +72,9 @@ def make_model(family, folder, speaks=None):
     config = AutoConfig.for_model(family, initializer_range=0.2, **tokens, **FAMILIES[family])
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config)
+    for name, weight in model.named_parameters():
+        if name.endswith("norm.weight"):  # all ones would hide a norm that forgets its weight
+            weight.data += torch.linspace(-0.2, 0.2, len(weight))
     if speaks:
         model.lm_head.weight.data[list(set(range(264)) - set(tokenizer.encode(speaks)[1:]))] = 0
     model.save_pretrained(folder)

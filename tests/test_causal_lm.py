@@ -101,7 +101,7 @@ def test_hidden_states_and_their_gradient_equal_stock(pair):
     assert_same_value_and_gradient(states.sin().mean(), ours, expected.sin().mean(), stock)
 
 
-@pytest.mark.parametrize("budget", [1, 2048])
+@pytest.mark.parametrize("budget", [1, 50, 2048])
 def test_text_equals_stock_whatever_shares_the_batch(pair, budget):
     _, ours, stock = pair
     batch, tokenizer = awkward_batch(), make_tokenizer()
@@ -154,6 +154,33 @@ def test_layers_see_each_distinct_token_once_and_the_head_only_answers(tiny_mode
     assert seen == [3 + 2 + 5, 2 + 2]
 
 
+def test_prompts_are_read_within_the_budget_and_then_decoded_together(tiny_model):
+    model, seen = causal_lm.load_model(parse("--model", tiny_model), []), []
+    model.model.layers[0].register_forward_hook(lambda _, x, __: seen.append(x[0].shape[1]))
+    batch = [Example("", "", prompt_ids=(first,) * 20) for first in range(2, 8)]
+    args = parse("--max-answer-tokens", 2, "--micro-batch-tokens", 40)
+    dict(causal_lm.generate(model, make_tokenizer(), args, batch))
+    assert seen == [40, 40, 40, 6]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-6), ("bfloat16", 1e-2)])
+def test_the_norm_and_both_its_gradients_equal_stock(tiny_model, dtype, tolerance):
+    ours = causal_lm.load_model(parse("--model", tiny_model, "--dtype", dtype), []).model.norm
+    stock = AutoModelForCausalLM.from_pretrained(tiny_model, dtype=dtype).model.norm
+    torch.manual_seed(0)
+    x = torch.randn(4, 32) * torch.tensor([[0], [1e-3], [1], [300]])  # epsilon rules in two rows
+    x, slope = x.to(stock.weight.dtype).requires_grad_(), torch.randn(4, 32).to(stock.weight.dtype)
+
+    def results(norm):
+        y = norm.requires_grad_()(x)
+        by_x, by_weight = torch.autograd.grad(y, (x, norm.weight), slope)
+        return [*y, *by_x, by_weight]
+
+    for value, expected in zip(results(ours), results(stock), strict=True):
+        assert value.dtype == expected.dtype
+        assert (value - expected).norm() <= tolerance * expected.norm()
+
+
 def test_the_real_default_model_equals_stock_on_the_fast_path():
     ours, stock = ours_and_stock(parse().model)
     tokenizer = causal_lm.load_tokenizer(parse())
@@ -201,7 +228,9 @@ def test_long_rows_behind_one_instruction_equal_stock(pair):
     rng = random.Random(1)
     instruction = tuple(rng.choices(range(2, 250), k=20))
     prompts = [instruction + tuple(rng.choices(range(2, 250), k=n)) for n in (0, 3, 140, 270)]
-    batch = [Example("", "", prompt_ids=prompt, answer_ids=(5, 6, 1)) for prompt in prompts]
+    batch = [
+        Example("", "", prompt_ids=prompt, answer_ids=(*range(5, 25), 1)) for prompt in prompts
+    ]
     expected = sum(stock_loss(stock, example) for example in batch)
     assert_same_value_and_gradient(causal_lm.answer_loss(ours, batch), ours, expected, stock)
     texts = dict(causal_lm.generate(ours, make_tokenizer(), parse(), batch))
