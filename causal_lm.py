@@ -180,8 +180,8 @@ def token_budget(model: Model, args: argparse.Namespace, memory: float, most: in
     config, size = model.config.get_text_config(), model.dtype.itemsize
     width, layers = config.hidden_size, config.num_hidden_layers
     inner = getattr(config, "intermediate_size", None) or 4 * width
-    # For its backward pass a layer keeps, per token: in float32 the inputs of two norms and two
-    # LoRA matrices; queries, keys, values and their result; and three feed-forward vectors.
+    # For its backward pass a layer keeps at most, per token: in float32 the inputs of two norms and
+    # two LoRA matrices; queries, keys, values and their result; and three feed-forward vectors.
     layer = 4 * 4 * width + size * (4 * width + 3 * inner)
     kept = 2 * layer + layers * size * width if args.gradient_checkpointing else layers * layer
     cache = _DECODING_FACTOR * size * (2 * layers * width + 4 * width + 3 * inner)
@@ -661,6 +661,7 @@ def generate(
         if is_fast(model):
             cache, logits = _read_prompts(model, args, prefix, prompts, soft)
             answers = _decode_packed(model, cache, logits, is_done)
+            del cache, logits  # or they would stand beside the next group's
         else:
             answers = _decode_padded(model, prompts, limit, end, soft)
         for i, text in zip(group, map(text_of, answers), strict=True):

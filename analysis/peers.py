@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, GenerationConfig
 
 import causal_lm
@@ -67,12 +67,9 @@ def _labels(example: Example) -> list[int]:
 def stock_step(model: Model, rows: int) -> Step:
     def losses(examples: list[Example]) -> Iterable[torch.Tensor]:
         for batch in _chunks(examples, rows):
-            inputs = _inputs([e.ids for e in batch]) | {
-                "labels": _padded(map(_labels, batch), -100)
-            }
-            yield (
-                model(**inputs, use_cache=False).loss * answer_count(batch) / answer_count(examples)
-            )
+            inputs, labels = _inputs([e.ids for e in batch]), _padded(map(_labels, batch), -100)
+            mean = model(**inputs, labels=labels, use_cache=False).loss
+            yield mean * answer_count(batch) / answer_count(examples)
 
     return training_step(_trainable(model), losses)
 
@@ -139,7 +136,10 @@ def stock_run(rows: int, argv: list[str]) -> None:
     )
     torch.manual_seed(args.seed)
     lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **causal_lm.lora_targets(base))
-    model = get_peft_model(base, lora).eval()
+    if args.init_adapter:
+        model: Model = PeftModel.from_pretrained(base, args.init_adapter, is_trainable=True).eval()
+    else:
+        model = get_peft_model(base, lora).eval()
 
     def score(task: data_prep.Task) -> float:
         batches, limit = _chunks(task.test, args.batch_size), args.max_answer_tokens

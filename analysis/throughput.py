@@ -218,9 +218,8 @@ def decoding(
     if not (args.init_adapter or args.random_weights):
         say("An untrained model rambles on; pass a trained --init-adapter for lifelike decoding")
 
-    def limit(
-        batch: list[Example],
-    ) -> int:  # random weights never stop, so they get the mean length
+    def limit(batch: list[Example]) -> int:
+        """Random weights never stop, so they get the mean length."""
         return answer_count(batch) // len(batch) if args.random_weights else args.max_answer_tokens
 
     def settled(batch: list[Example], text: str) -> str | None:
@@ -241,7 +240,7 @@ def decoding(
 
 def whole_run(args: argparse.Namespace) -> dict[str, Any]:
     """baselines/seq.py, from its files to its scores. The sides are alike on each equal score."""
-    flags, argv = vars(args) | {"data": args.data and args.data[0], "init_adapter": None}, []
+    flags, argv = vars(args) | {"data": args.data and args.data[0]}, []
     parser = data_prep.FlagParser()
     for shared in (data_prep, causal_lm):
         shared.add_flags(parser)

@@ -8,7 +8,7 @@ import random
 import pytest
 import torch
 from peft import LoraConfig
-from support import GRADED, parse, state
+from support import GRADED, make_tokenizer, parse, state
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import causal_lm
@@ -32,6 +32,12 @@ def test_the_sides_do_the_same_work_and_ratios_follow_from_the_times(flags, tmp_
         assert all(row["agreement"] == 1 for row in rows)
     with pytest.raises(InputError, match="exists"):
         measured(tmp_path, *flags)
+
+
+def test_both_whole_runs_start_from_the_adapter(flags, trained, tmp_path):
+    adapter = max((trained("seq") / "adapters").iterdir())
+    argv = [*flags, *GRADED[:3], "--init-adapter", adapter, "--measure", "run"]
+    assert measured(tmp_path, *argv)["run"]["tasks"]["seq"]["agreement"] == 1
 
 
 def test_a_fast_path_with_another_loss_gets_no_figure(flags, monkeypatch):
@@ -93,6 +99,20 @@ def test_peak_memory_follows_the_budget_and_stays_within_its_estimate():
     assert causal_lm.token_budget(model, args, 0.99 * memory, 9999) == 256
     assert causal_lm.token_budget(model, args, 1.3 * memory, 9999) == 512
     assert step_peak(1, 128, "--gradient-checkpointing")[0] < small / 3
+
+
+def test_decodings_peak_memory_follows_the_budget_and_not_the_number_of_examples(tiny_model):
+    model, tokenizer = causal_lm.load_model(parse("--model", tiny_model), []), make_tokenizer()
+
+    def peak(count, budget):
+        args = parse("--micro-batch-tokens", budget, "--max-answer-tokens", 2)
+        examples = [Example("", "", prompt_ids=(2 + n,) * 62) for n in range(count)]
+        texts = causal_lm.generate(model, tokenizer, args, examples)
+        return throughput.peak_bytes(lambda: list(texts))
+
+    small = peak(8, 64)
+    assert peak(24, 64) == pytest.approx(small, rel=0.02)
+    assert peak(24, 192) > 2 * small
 
 
 def test_llama_2_gets_a_budget_that_suits_the_card():
