@@ -155,9 +155,7 @@ def prepare(model: Model, args: argparse.Namespace) -> Model:
     model = model.eval().requires_grad_(False)
     if reason := use_fast_path(model):
         say(f"Taking the padded path, which is slower: {reason}")
-    for module in model.modules():
-        if type(module).__name__ in _PLAIN_NORMS:
-            module.forward = partial(_rms_norm, module)
+    _use_faster_layers(model)
     if args.gradient_checkpointing:  # Transformers' own switch needs training mode, so dropout
         for layer in _layers(model)[:-1]:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
@@ -498,37 +496,6 @@ transformers.AttentionInterface.register("packed", _attention)
 transformers.AttentionMaskInterface.register("packed", sdpa_mask)
 
 
-class _Normalise(torch.autograd.Function):
-    """x·s, with s = 1 / rms(x). The gradient's closed form saves most of autograd's passes."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(x: Tensor, epsilon: float) -> Tensor:
-        return (x * _inverse_rms(x, epsilon)).to(x.dtype)
-
-    @staticmethod
-    def setup_context(context: Any, inputs: tuple[Tensor, float], output: Tensor) -> None:
-        context.save_for_backward(inputs[0])
-        context.epsilon = inputs[1]
-
-    @staticmethod
-    def backward(context: Any, slope: Tensor) -> tuple[Tensor, None]:
-        (x,) = context.saved_tensors
-        s = _inverse_rms(x, context.epsilon)
-        along_x = (slope * x).mean(-1, keepdim=True, dtype=s.dtype) * s**2
-        return torch.addcmul(slope, x, -along_x).mul_(s).to(x.dtype), None
-
-
-def _inverse_rms(x: Tensor, epsilon: float) -> Tensor:
-    length = torch.linalg.vector_norm(x.float(), dim=-1, keepdim=True)
-    return (length**2 / x.shape[-1] + epsilon).rsqrt()
-
-
-def _rms_norm(norm: Any, x: Tensor) -> Tensor:
-    return norm.weight * _Normalise.apply(x, norm.variance_epsilon)
-
-
 def is_fast(model: Model) -> bool:
     return _unwrapped(model).config._attn_implementation == "packed"
 
@@ -567,6 +534,60 @@ def use_fast_path(model: Model) -> str | None:
         reason = "the model does not use Transformers' attention interface"
     model.set_attn_implementation(stock)
     return reason
+
+
+# Two layers that compute what the stock ones do, in less time
+
+
+def _use_faster_layers(model: Model) -> None:
+    is_cpu_float32 = model.device.type == "cpu" and model.dtype == torch.float32
+    for module in model.modules():
+        if type(module).__name__ in _PLAIN_NORMS:
+            module.forward = partial(_rms_norm, module)
+        elif type(module) is nn.Linear and is_cpu_float32:
+            module.__class__ = _CpuLinear
+
+
+class _CpuLinear(nn.Linear):
+    """For the few rows of a decoding step, W·xᵀ is up to four times as fast as x·Wᵀ."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not 1 < input.shape[:-1].numel() <= 64 or self.bias is not None:
+            return super().forward(input)
+        product = self.weight @ input.reshape(-1, self.in_features).T
+        return product.T.contiguous().view(*input.shape[:-1], -1)
+
+
+def _rms_norm(norm: Any, x: Tensor) -> Tensor:
+    normalise = _Normalise.apply if x.requires_grad else _Normalise.forward
+    return norm.weight * normalise(x, norm.variance_epsilon)
+
+
+class _Normalise(torch.autograd.Function):
+    """x·s, with s = 1 / rms(x). The gradient's closed form saves most of autograd's passes."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, epsilon: float) -> Tensor:
+        return (x * _inverse_rms(x, epsilon)).to(x.dtype)
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple[Tensor, float], output: Tensor) -> None:
+        context.save_for_backward(inputs[0])
+        context.epsilon = inputs[1]
+
+    @staticmethod
+    def backward(context: Any, slope: Tensor) -> tuple[Tensor, None]:
+        (x,) = context.saved_tensors
+        s = _inverse_rms(x, context.epsilon)
+        along_x = (slope * x).mean(-1, keepdim=True, dtype=s.dtype) * s**2
+        return torch.addcmul(slope, x, -along_x).mul_(s).to(x.dtype), None
+
+
+def _inverse_rms(x: Tensor, epsilon: float) -> Tensor:
+    length = torch.linalg.vector_norm(x.float(), dim=-1, keepdim=True)
+    return (length**2 / x.shape[-1] + epsilon).rsqrt()
 
 
 # Decoding
