@@ -153,7 +153,8 @@ def race(
         for name in others:
             ratios[name] = sum(seconds[name]) / sum(seconds["ours"])
             each = [a / b for a, b in zip(seconds[name], seconds["ours"], strict=True)]
-            line += f"{ratios[name]:6.2f} ({min(each):.2f} to {max(each):.2f})"
+            spread = f" ({min(each):.2f} to {max(each):.2f})" if len(each) > 1 else ""
+            line += f"{ratios[name]:6.2f}{spread}"
         report["tasks"][task] = {"seconds": seconds, "ratios": ratios, "agreement": fmean(agreed)}
         print(f"{line}   {sum(seconds['ours']):.1f} s, {fmean(agreed):.0%} alike", flush=True)
     rows = report["tasks"].values()
