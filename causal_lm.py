@@ -549,7 +549,7 @@ def _use_faster_layers(model: Model) -> None:
 
 
 class _CpuLinear(nn.Linear):
-    """For the few rows of a decoding step, W·xᵀ is up to four times as fast as x·Wᵀ."""
+    """For the few rows of a decoding step, MKL computes W·xᵀ faster than x·Wᵀ."""
 
     def forward(self, input: Tensor) -> Tensor:
         if not 1 < input.shape[:-1].numel() <= 64 or self.bias is not None:
