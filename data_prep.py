@@ -4,6 +4,7 @@
     python data_prep.py demo --out DIR             write the generated demo stream, as a model
     python data_prep.py download NAME --out DIR    fetch a published data set
     python data_prep.py paper --trace DIR --medmcqa FILE --jecqa FILE --out DIR
+    python data_prep.py titles --olora DIR --out DIR
 
 A data folder holds one folder per task, each with `train` and perhaps `test` and `eval` as .json,
 .jsonl, .csv, .tsv or .parquet, with a prompt and an answer in each row. See docs/data.md.

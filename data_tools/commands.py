@@ -10,7 +10,7 @@ from typing import Any
 
 import data_prep
 from data_prep import Example, InputError, bounded
-from data_tools import download, streams
+from data_tools import download, streams, titles
 
 
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -44,6 +44,9 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         add("--max-train", type=bounded(int, 1), default=5000, help="examples per task")
         add("--max-test", type=bounded(int, 1), default=500, help="per task, and as many for eval")
         add("--data-seed", "--seed", type=bounded(int, 0), default=0, help="picks the samples")
+    add = command("titles", "cut O-LoRA's four tasks down to titles, for a CPU")
+    add("--olora", type=Path, required=True, metavar="DIR", help="with prompts and answers")
+    add("--data-seed", "--seed", type=bounded(int, 0), default=0, help="picks the eval split")
     return parser.parse_args(argv)
 
 
@@ -97,7 +100,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.command == "demo":
         stream = data_prep.demo_stream()
     else:
-        stream = streams.paper(args) if args.command == "paper" else streams.olora(args)
+        builders = {"paper": streams.paper, "olora": streams.olora, "titles": titles.build}
+        stream = builders[args.command](args)
     streams.write(stream, args.out)
     kind = "generated demo" if args.command == "demo" else args.command
     print(f"Wrote the {kind} stream. Use it with: --data {args.out} --tasks", *stream)

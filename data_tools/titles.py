@@ -1,0 +1,67 @@
+"""The stream of docs/results.md: O-LoRA's four tasks, cut down to a title and a one-word answer.
+
+An example has about a dozen tokens, so a CPU can afford every method on several seeds. No prompt
+lists its options, so the labels are held by the weights alone, and can be forgotten.
+"""
+
+import argparse
+import re
+from pathlib import Path
+
+import data_prep
+from data_prep import Example, InputError
+from data_tools.streams import Splits
+
+MAX_WORDS, EVAL_SHARE = 12, 0.2
+CUES = {"dbpedia": "Type", "amazon": "Rating", "yahoo": "Topic", "agnews": "Section"}
+# A label becomes its first word in lower case, unless that would be unclear.
+WORDS = {
+    "educational institution": "school",
+    "office holder": "politician",
+    "mean of transportation": "vehicle",
+    "natural place": "nature",
+    "written work": "book",
+    "very negative": "terrible",
+    "negative": "bad",
+    "neutral": "okay",
+    "positive": "good",
+    "very positive": "great",
+}
+
+
+def build(args: argparse.Namespace) -> dict[str, Splits]:
+    stream = {}
+    for name in CUES:
+        train, test = (_read_split(args.olora / name, split) for split in ("train", "test"))
+        # Titles such as "Great" repeat. Each stays in one split, and test has the first claim.
+        tested = {example.prompt for example in test}
+        prompts = list(dict.fromkeys(e.prompt for e in train if e.prompt not in tested))
+        if len(prompts) < 2:
+            raise InputError(f"{args.olora / name}: train has too few titles of its own; add rows")
+        held = set(data_prep.draw_fraction(prompts, EVAL_SHARE, (args.data_seed, name, "eval")))
+        stream[name] = splits = {
+            "train": [e for e in train if e.prompt not in tested and e.prompt not in held],
+            "test": test,
+            "eval": [example for example in train if example.prompt in held],
+        }
+        print(f"{name}:", ", ".join(f"{len(rows)} {split}" for split, rows in splits.items()))
+    return stream
+
+
+def _read_split(folder: Path, split: str) -> list[Example]:
+    fix = "give --olora the folder that `data_prep.py olora` writes"
+    if not (folder.is_dir() and (files := data_prep.split_files(folder, split))):
+        raise InputError(f"{folder} has no {split} file; {fix}")
+    examples = []
+    for path in files:
+        for place, row in data_prep.read_rows(path, ["prompt", "answer"]):
+            prompt = row["prompt"].rstrip().removesuffix("Answer:")
+            text = re.search(r"\nOption: .*\n\s*(?:Title:|Question:)?\s*(\S.*)", prompt)
+            if not (text and (label := " ".join(row["answer"].lower().split()))):
+                raise InputError(f"{place}: no text below an 'Option:' line, or no answer; {fix}")
+            title = " ".join(text[1].split()[:MAX_WORDS])
+            word = WORDS.get(label, label.split()[0])
+            examples.append(Example(f"{title} {CUES[folder.name]}:", word))
+    if not examples:
+        raise InputError(f"{files[0]} has no rows; {fix}")
+    return examples
