@@ -56,7 +56,7 @@ def _read_split(folder: Path, split: str) -> list[Example]:
     for path in files:
         for place, row in data_prep.read_rows(path, ["prompt", "answer"]):
             prompt = row["prompt"].rstrip().removesuffix("Answer:")
-            text = re.search(r"\nOption: .*\n\s*(?:Title:|Question:)?\s*(\S.*)", prompt)
+            text = re.search(r"\nOption:.*\n\s*(?:Title:|Question:)?\s*(\S.*)", prompt)
             if not (text and (label := " ".join(row["answer"].lower().split()))):
                 raise InputError(f"{place}: no text below an 'Option:' line, or no answer; {fix}")
             title = " ".join(text[1].split()[:MAX_WORDS])
