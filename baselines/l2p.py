@@ -90,7 +90,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 share.backward()
                 loss += share.detach()
             terms: eval.Terms = {"loss": loss, "tokens": token_count(examples)}
-            terms["pull"] = pull
+            soft_tokens = len(examples) * args.top * args.prompt_length
+            terms |= {"pull": pull, "tokens": token_count(examples) + soft_tokens}
 
             dist.all_reduce(grad)
             terms["grad_norm"] = torch.nn.utils.clip_grad_norm_(theta, 1.0).item()

@@ -59,6 +59,12 @@ def test_the_run_folder_is_format_1(trained, name):
     assert imread(run / "heatmap.png").std() > 0.05
 
 
+@pytest.mark.parametrize(("name", "soft_tokens"), [("l2p", 15), ("progressive_prompts", 20)])
+def test_the_logged_tokens_count_soft_prompts(trained, name, soft_tokens):
+    own, plain = (steps(trained(method, *GRADED))[0]["tokens"] for method in (name, "seq"))
+    assert own == plain + 5 * soft_tokens  # both start on the same five examples
+
+
 @pytest.mark.parametrize("name", ["ilora", "seq"])
 def test_peft_loads_each_adapter_to_the_recorded_predictions(trained, flags, tiny_model, name):
     run, tasks, tokenizer = trained(name, *GRADED), tokenized_tasks(*flags), make_tokenizer()
