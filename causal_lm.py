@@ -17,7 +17,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain, pairwise, takewhile
 from pathlib import Path
 from typing import Any, TypeVar
@@ -153,9 +153,9 @@ def load_model(args: argparse.Namespace, tasks: Sequence[Task], soft_tokens: int
 def prepare(model: Model, args: argparse.Namespace) -> Model:
     """Freeze a stock model, switch it to the fast path, and fit it to the memory that is there."""
     model = model.eval().requires_grad_(False)
+    _use_faster_layers(model)
     if reason := use_fast_path(model):
         say(f"Taking the padded path, which is slower: {reason}")
-    _use_faster_layers(model)
     if args.gradient_checkpointing:  # Transformers' own switch needs training mode, so dropout
         for layer in _layers(model)[:-1]:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
@@ -541,6 +541,9 @@ def use_fast_path(model: Model) -> str | None:
 
 def _use_faster_layers(model: Model) -> None:
     is_cpu_float32 = model.device.type == "cpu" and model.dtype == torch.float32
+    if is_cpu_float32 and _onednn_is_faster():
+        for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(name, "64")  # else a kernel for each row count piles up to a GiB
     for module in model.modules():
         if type(module).__name__ in _PLAIN_NORMS:
             module.forward = partial(_rms_norm, module)
@@ -548,14 +551,44 @@ def _use_faster_layers(model: Model) -> None:
             module.__class__ = _CpuLinear
 
 
-class _CpuLinear(nn.Linear):
-    """For the few rows of a decoding step, MKL computes W·xᵀ faster than x·Wᵀ."""
+@lru_cache
+def _onednn_is_faster() -> bool:
+    """Torch gives float32 products to MKL, which runs at half speed on AMD's AVX-512 cores."""
+    is_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return is_amd and has_avx512 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
+
+class _CpuLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        if not 1 < input.shape[:-1].numel() <= 64 or self.bias is not None:
+        rows, weight = input.shape[:-1].numel(), self.weight
+        is_plain = weight.is_cpu and weight.dtype == torch.float32 and not weight.requires_grad
+        if rows and is_plain and _onednn_is_faster() and not torch.is_autocast_enabled("cpu"):
+            multiply = _FrozenProduct.apply if input.requires_grad else _FrozenProduct.forward
+            product = multiply(input, weight)
+            return product if self.bias is None else product + self.bias
+        if not 1 < rows <= 64 or self.bias is not None:
             return super().forward(input)
-        product = self.weight @ input.reshape(-1, self.in_features).T
-        return product.T.contiguous().view(*input.shape[:-1], -1)
+        # For the few rows of a decoding step, MKL computes W·xᵀ faster than x·Wᵀ.
+        return (weight @ input.reshape(rows, -1).T).T.contiguous().view(*input.shape[:-1], -1)
+
+
+class _FrozenProduct(torch.autograd.Function):
+    """x·Wᵀ by oneDNN, whose operator has no gradient of its own."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, weight: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        context.save_for_backward(inputs[1])
+
+    @staticmethod
+    def backward(context: Any, slope: Tensor) -> tuple[Tensor, None]:
+        return _FrozenProduct.apply(slope, context.saved_tensors[0].T), None
 
 
 def _rms_norm(norm: Any, x: Tensor) -> Tensor:

@@ -102,7 +102,11 @@ def matrix_multiply_rate(model: causal_lm.Model) -> float:
     a, b = (
         torch.randn(n, width, dtype=model.dtype, device=model.device) for n in (rows, 3 * width)
     )
-    return 2 * rows * width * 3 * width / min(timed(lambda: a @ b.T)[0] for _ in range(20))
+    inputs = [a]
+    if a.is_cpu and a.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        inputs.append(a.to_mkldnn())  # oneDNN, which beats MKL on some processors
+    times = (timed(partial(torch.nn.functional.linear, x, b))[0] for x in inputs * 20)
+    return 2 * rows * width * 3 * width / min(times)
 
 
 def count_operations(model: causal_lm.Model) -> list[int]:

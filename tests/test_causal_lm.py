@@ -181,6 +181,54 @@ def test_the_norm_and_both_its_gradients_equal_stock(tiny_model, dtype, toleranc
         assert (value - expected).norm() <= tolerance * expected.norm()
 
 
+@pytest.fixture(params=["MKL", "oneDNN"])
+def library(request, monkeypatch):
+    """Each of the two that a processor may get, whichever this one would."""
+    is_onednn = request.param == "oneDNN"
+    if is_onednn and not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        pytest.skip("this build of torch has no oneDNN")
+    monkeypatch.setattr(causal_lm, "_onednn_is_faster", lambda: is_onednn)
+    return request.param
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("shape", [(), (0,), (1, 1), (1, 5), (3, 70)])
+def test_a_linear_layer_and_its_gradients_equal_float64(library, shape, has_bias, trains):
+    torch.manual_seed(0)
+    ours = causal_lm._CpuLinear(24, 40, has_bias).requires_grad_(trains)
+    exact = torch.nn.Linear(24, 40, has_bias).double().requires_grad_(trains)
+    exact.load_state_dict(ours.state_dict())
+    x = torch.randn(*shape, 48)[..., ::2]  # not contiguous
+
+    def results(layer, x):
+        y = layer(x.requires_grad_())
+        slopes = torch.autograd.grad(y.sin().sum(), [x, *trainable(layer)], create_graph=True)
+        return y, *slopes, *torch.autograd.grad(slopes[0].sum(), x)
+
+    for value, expected in zip(results(ours, x), results(exact, x.detach().double()), strict=True):
+        torch.testing.assert_close(value, expected.float(), rtol=1e-4, atol=1e-4)
+
+
+def test_each_library_runs_and_gives_the_stock_loss_and_gradient(library, tiny_model):
+    (ours, stock), batch = ours_and_stock(tiny_model), awkward_batch()
+    with torch.autograd.profiler.profile() as profile:
+        loss = causal_lm.answer_loss(ours, batch)
+    operators = {event.name() for event in profile.kineto_results.events()}
+    assert ("mkldnn::_linear_pointwise" in operators) == (library == "oneDNN")
+    expected = sum(stock_loss(stock, example) for example in batch)
+    assert_same_value_and_gradient(loss, ours, expected, stock)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_a_linear_layer_takes_autocast_and_vmap(library):
+    layer, x = causal_lm._CpuLinear(24, 40, False).requires_grad_(False), torch.ones(3, 5, 24)
+    with torch.autocast("cpu"):
+        assert layer(x).dtype == layer(x.bfloat16()).dtype == torch.bfloat16
+    slopes = torch.vmap(torch.func.grad(lambda row: layer(row).sum()))(x)
+    torch.testing.assert_close(slopes, layer.weight.sum(0).expand_as(x))
+
+
 def test_the_real_default_model_equals_stock_on_the_fast_path():
     ours, stock = ours_and_stock(parse().model)
     tokenizer = causal_lm.load_tokenizer(parse())
