@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
-from itertools import chain, pairwise, takewhile
+from itertools import chain, cycle, islice, pairwise, takewhile, zip_longest
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -47,6 +47,7 @@ from data_prep import Example, HasIds, InputError, Task, bounded, say
 Model = Any  # a Transformers causal model, bare or wrapped by PEFT
 Predict = Callable[..., Iterable[tuple[int, str]]]  # `generate`, for one task
 _DECODING_FACTOR = 8  # it keeps keys and values alone, so takes that many times the tokens
+_GUESSES_A_STEP = 64  # over all rows: with more tokens, a step costs what it saves
 _PLAIN_NORMS = {"LlamaRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm", "GraniteRMSNorm"}
 _Ids = Sequence[int]
 _Settled = Callable[[str], str | None] | None
@@ -655,35 +656,54 @@ def _read_prefix(model: Model, ids: _Ids, soft: Tensor | None) -> Prefix:
 
 @dataclass
 class _Cache:
-    """Keys and values, [rows, heads, columns, width] a layer. All prompts end at one column."""
+    """Keys and values, [rows, heads, columns, width] a layer."""
 
     prefix: Prefix  # held once for all rows
-    visible: Tensor  # [rows, columns], false left of each prompt
-    used: int  # columns so far
+    is_prompt: Tensor  # [rows, columns] at the start; each row's answer follows its prompt
     layers: dict[nn.Module, list[Tensor]] = field(default_factory=dict)
 
     def fill(self, rows: slice, layer: nn.Module, k: Tensor, v: Tensor) -> None:
-        count, columns = self.visible.shape
+        count, columns = self.is_prompt.shape
         if layer not in self.layers:
             self.layers[layer] = [
                 x.new_zeros(count, x.shape[1], columns, x.shape[2]) for x in (k, v)
             ]
         for store, x in zip(self.layers[layer], (k, v), strict=True):
-            store.transpose(1, 2)[rows, : self.used][self.visible[rows, : self.used]] = x
+            store.transpose(1, 2)[rows][self.is_prompt[rows]] = x
 
-    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        """One new token a row attends to the prefix and to its row."""
-        keys, values = (store[: len(q), :, : self.used] for store in self.layers[layer])
-        keys[:, :, -1], values[:, :, -1] = k, v
-        first_keys, first_values = self.prefix.layers.get(layer, (k[:0], v[:0]))
-        q = q.unflatten(1, (k.shape[1], -1)) * (scale or q.shape[2] ** -0.5)  # by key head
-        own = (q @ keys.mT).where(self.visible[: len(q), None, None, : self.used], -math.inf)
-        weights = torch.cat([own, torch.einsum("rhqw,thw->rhqt", q, first_keys)], -1).softmax(-1)
-        own, first = weights.split([self.used, self.prefix.length], -1)
-        return (own @ values + torch.einsum("rhqt,thw->rhqw", first, first_values)).flatten(1, 2)
+    def inputs(self, model: Model, new: Sequence[_Ids], starts: list[int]) -> dict[str, Any]:
+        """Each row's `new` tokens, from its position in `starts` on. They replace wrong guesses."""
+        places = [
+            (token, row, step, starts[row] + step - self.prefix.length)
+            for row, tokens in enumerate(new)
+            for step, token in enumerate(tokens)
+        ]
+        ids, rows, steps, columns = torch.tensor(places, device=model.device).T
+        last_seen = columns.new_zeros(len(new), max(map(len, new)))
+        last_seen[rows, steps] = columns
+        used = 1 + max(column for *_, column in places)
+        unseen = torch.arange(used, device=model.device) > last_seen[:, None, :, None, None]
+        mask = torch.where(unseen, -math.inf, 0).to(model.dtype)
+
+        def attend(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+            keys, values = (store[: len(new), :, :used] for store in self.layers[layer])
+            keys[rows, :, columns], values[rows, :, columns] = k, v
+            first_keys, first_values = self.prefix.layers.get(layer, (k[:0], v[:0]))
+            q = q.unflatten(1, (k.shape[1], -1)) * (scale or q.shape[2] ** -0.5)
+            # [rows, key heads, steps, query heads that share a key head, width]
+            grid = q.new_zeros(len(new), k.shape[1], last_seen.shape[1], *q.shape[2:])
+            grid[rows, :, steps] = q
+            own = torch.einsum("rhsqw,rhtw->rhsqt", grid, keys).add_(mask)
+            first = torch.einsum("rhsqw,thw->rhsqt", grid, first_keys)
+            own, first = torch.cat([own, first], -1).softmax(-1).tensor_split([used], -1)
+            mixed = torch.einsum("rhsqt,rhtw->rhsqw", own, values)
+            mixed += torch.einsum("rhsqt,thw->rhsqw", first, first_values)
+            return mixed[rows, :, steps].flatten(1, 2)
+
+        return _one_row(model, ids, self.prefix.length + columns, None, attend)
 
     def move(self, row: int, to: int) -> None:
-        for store in [self.visible, *chain(*self.layers.values())]:
+        for store in chain(*self.layers.values()):
             store[to] = store[row]
 
 
@@ -711,10 +731,10 @@ def generate(
 
     budget = _DECODING_FACTOR * args.micro_batch_tokens
     for group, prefix in prefixed_batches(model, examples, limit, budget, soft):
-        prompts = [examples[i].prompt_ids[prefix.length :] for i in group]
+        prompts = [examples[i].prompt_ids for i in group]
         if is_fast(model):
             cache, logits = _read_prompts(model, args, prefix, prompts, soft)
-            answers = _decode_packed(model, cache, logits, is_done)
+            answers = _decode_packed(model, args, cache, logits, prompts, is_done)
             del cache, logits  # or they would stand beside the next group's
         else:
             answers = _decode_padded(model, prompts, limit, end, soft)
@@ -731,9 +751,10 @@ def _read_prompts(
     soft: Tensor | None,
 ) -> tuple[_Cache, Tensor]:
     """The cache of these prompts, which come longest first, and each one's next logits."""
+    prompts = [prompt[prefix.length :] for prompt in prompts]
     lengths, logits = [len(prompt) for prompt in prompts], []
     columns = torch.arange(lengths[0] + args.max_answer_tokens, device=model.device)
-    cache = _Cache(prefix, columns >= lengths[0] - columns.new_tensor(lengths)[:, None], lengths[0])
+    cache = _Cache(prefix, columns < columns.new_tensor(lengths)[:, None])
     for group in _group_by_length(lengths, args.micro_batch_tokens):
         rows = slice(group[0], group[-1] + 1)
         layout = replace(_pack(prompts[rows], model, prefix), store=partial(cache.fill, rows))
@@ -742,25 +763,49 @@ def _read_prompts(
     return cache, torch.cat(logits)
 
 
+@torch.inference_mode()
 def _decode_packed(
-    model: Model, cache: _Cache, logits: Tensor, is_done: Callable[[list[int]], bool]
+    model: Model,
+    args: argparse.Namespace,
+    cache: _Cache,
+    logits: Tensor,
+    prompts: Sequence[_Ids],
+    is_done: Callable[[list[int]], bool],
 ) -> list[list[int]]:
-    answers: list[list[int]] = [[] for _ in logits]
-    active = list(range(len(answers)))  # the prompt in each row of the cache
+    """A step reads each row's last token and a guess at the next ones, and keeps what was right."""
+    answers: list[list[int]] = [[] for _ in prompts]
+    active = list(range(len(prompts)))  # the prompt in each row of the cache
+    guesses: list[list[int]] = [[] for _ in active]
     while True:
-        for i, token in zip(active, logits.argmax(-1).tolist(), strict=True):
-            answers[i].append(token)
+        choices = logits.argmax(-1).cpu().split([1 + len(guess) for guess in guesses])
         for row in reversed(range(len(active))):
-            if is_done(answers[active[row]]):  # the last row takes its place
+            answer = answers[active[row]]
+            for token, guessed in zip_longest(choices[row].tolist(), guesses[row]):
+                answer.append(token)
+                if (has_ended := is_done(answer)) or token != guessed:
+                    break
+            if has_ended:  # the last row takes its place
                 cache.move(len(active) - 1, to=row)
                 active[row] = active[-1]
                 active.pop()
         if not active:
             return answers
-        tokens = torch.tensor([answers[i][-1] for i in active], device=model.device)
-        positions = cache.prefix.length + cache.visible[: len(active), : cache.used].sum(1)
-        cache.used += 1
-        logits = model(**_one_row(model, tokens, positions, None, cache.attend)).logits[0]
+        share = min(_GUESSES_A_STEP, args.micro_batch_tokens) // len(active)
+        rooms = [min(share, args.max_answer_tokens - len(answers[i]) - 1) for i in active]
+        texts = [[*prompts[i], *answers[i]] for i in active]
+        guesses = list(map(_guess, texts, rooms))
+        new = [[text[-1], *guess] for text, guess in zip(texts, guesses, strict=True)]
+        logits = model(**cache.inputs(model, new, [len(text) - 1 for text in texts])).logits[0]
+
+
+def _guess(tokens: list[int], most: int) -> list[int]:
+    """What followed the last tokens when they came before. A longer match earns a longer guess."""
+    tokens = [token for token in tokens if token >= 0]  # not a soft prompt's
+    text = "".join(map(chr, tokens))  # to search it as a string
+    for length in (32, 16, 8, 4, 2):
+        if (start := text.rfind(text[-length:], 0, -1)) >= 0:
+            return list(islice(cycle(tokens[start + length :]), min(length // 2, most)))
+    return []
 
 
 def _decode_padded(

@@ -2,6 +2,8 @@
 
 import random
 import re
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -283,6 +285,58 @@ def test_long_rows_behind_one_instruction_equal_stock(pair):
     assert_same_value_and_gradient(causal_lm.answer_loss(ours, batch), ours, expected, stock)
     texts = dict(causal_lm.generate(ours, make_tokenizer(), parse(), batch))
     assert texts == {i: stock_text(stock, make_tokenizer(), p, 8) for i, p in enumerate(prompts)}
+
+
+@pytest.mark.parametrize("share_right", [0, 0.7, 1])
+def test_text_equals_stock_whatever_is_guessed(pair, share_right, monkeypatch):
+    family, ours, stock = pair
+    tokenizer, rng, limit, asked = make_tokenizer(), random.Random(0), 14, []
+    batch = [replace(e, prompt_ids=(4, 5, *e.prompt_ids)) for e in awkward_batch()[:6]]
+    prompts = [torch.tensor([example.prompt_ids]) for example in batch]
+    end = int(stock.generate(prompts[2], max_new_tokens=3)[0, -1])  # so one row ends within a guess
+    tokenizer.eos_token = tokenizer.convert_ids_to_tokens(end) or "a"
+    truths = [stock.generate(prompt, max_new_tokens=limit)[0].tolist() for prompt in prompts]
+
+    def guess(tokens, most):
+        asked.append(tokens)
+        truth = next(truth for truth in truths if truth[: len(tokens)] == tokens)
+        ahead = truth[len(tokens) :][: rng.randint(most // 2, most)]
+        return [token if rng.random() < share_right else (token + 1) % 250 for token in ahead]
+
+    monkeypatch.setattr(causal_lm, "_guess", guess)
+    texts = dict(causal_lm.generate(ours, tokenizer, parse("--max-answer-tokens", limit), batch))
+    expected = [stock_text(stock, tokenizer, example.prompt_ids, limit) for example in batch]
+    assert texts == dict(enumerate(expected))
+    assert bool(asked) == (family in FAST)
+
+
+@pytest.mark.parametrize(
+    ("text", "most", "expected"),
+    [
+        ("abcd", 9, ""),
+        ("abcb", 9, ""),
+        ("abX abY ab", 9, "Y"),
+        ("abcdXY cdZ abcd", 9, "XY"),
+        ("abcdXY cdZ abcd", 1, "X"),
+        ("abcdXY cdZ abcd", 0, ""),
+        ("abc" * 4, 9, "abca"),
+    ],
+)
+def test_a_guess_follows_the_longest_then_the_latest_match(text, most, expected):
+    assert causal_lm._guess([-2, -1, *text.encode()], most) == list(expected.encode())
+
+
+@pytest.mark.parametrize(("budget", "most_steps"), [(2048, 15), (3, 35)])
+def test_an_answer_that_loops_takes_few_steps_within_the_budget(tmp_path, budget, most_steps):
+    (ours, stock), seen = ours_and_stock(make_model("llama", tmp_path)), []
+    for model in (ours, stock):  # with equal logits, both say token 0 for ever
+        model.lm_head.weight.data.zero_()
+    ours.lm_head.register_forward_hook(lambda _, x, __: seen.append(x[0].shape[1]))
+    args, answers = parse("--max-answer-tokens", 100, "--micro-batch-tokens", budget), []
+    tokenizer = SimpleNamespace(eos_token_id=1, decode=lambda ids, **_: answers.append(ids))
+    dict(causal_lm.generate(ours, tokenizer, args, [Example("", "", prompt_ids=(7, 8))]))
+    assert answers == stock.generate(torch.tensor([[7, 8]]), max_new_tokens=100)[:, 2:].tolist()
+    assert sum(seen) == 100 and len(seen) <= most_steps and max(seen) <= budget + 1
 
 
 def test_a_row_stops_once_its_text_is_settled(tiny_model):
