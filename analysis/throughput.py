@@ -131,16 +131,18 @@ def race(
     work: dict[str, list[Any]],
     agreement: Callable[[Any, Any], float],
     model: causal_lm.Model = None,
+    warm_up: Sides | None = None,
 ) -> dict[str, Any]:
     """Time each side on each piece in turn, and print how many times as fast ours is.
 
     With our `model`, it first warms every side up, and takes their peak memory meanwhile.
+    `warm_up` gives other work for that.
     """
     report: dict[str, Any] = {"tasks": {}}
     if model:
         say(f"{title}: warming up")
-        first = next(iter(work.values()))[0]
-        report["peak_bytes"] = {name: peak_bytes(partial(do, first)) for name, do in sides.items()}
+        first, trial = next(iter(work.values()))[0], warm_up or sides
+        report["peak_bytes"] = {name: peak_bytes(partial(do, first)) for name, do in trial.items()}
         operations, rate = count_operations(model), matrix_multiply_rate(model)
     others = list(sides)[1:]
     print(f"\n{title}: times as fast as {' and '.join(others)} (least to most)", flush=True)
@@ -223,24 +225,30 @@ def decoding(
     if not (args.init_adapter or args.random_weights):
         say("An untrained model rambles on; pass a trained --init-adapter for lifelike decoding")
 
-    def limit(batch: list[Example]) -> int:
+    def limit(most: int, batch: list[Example]) -> int:
         """Random weights never stop, so they get the mean length."""
-        return answer_count(batch) // len(batch) if args.random_weights else args.max_answer_tokens
+        return answer_count(batch) // len(batch) if args.random_weights else most
 
     def settled(batch: list[Example], text: str) -> str | None:
         return None if args.full_text else data_prep.settled_text(metrics[batch[0].task], text)
 
-    def our_texts(batch: list[Example]) -> list[str]:
-        limited = argparse.Namespace(**vars(args) | {"max_answer_tokens": limit(batch)})
+    def our_texts(most: int, batch: list[Example]) -> list[str]:
+        limited = argparse.Namespace(**vars(args) | {"max_answer_tokens": limit(most, batch)})
         texts = causal_lm.generate(ours, tokenizer, limited, batch, None, partial(settled, batch))
         return [text for _, text in sorted(texts)]
 
-    def stock_texts(batch: list[Example]) -> list[str]:
-        texts = peers.stock_texts(stock, tokenizer, batch, limit(batch))
+    def stock_texts(most: int, batch: list[Example]) -> list[str]:
+        texts = peers.stock_texts(stock, tokenizer, batch, limit(most, batch))
         return [(settled(batch, text) or text).strip() for text in texts]
 
+    def sides(most: int) -> Sides:
+        return {"ours": partial(our_texts, most), "generate": partial(stock_texts, most)}
+
     work = {task.name: batches_of(task.test, args) for task in tasks}
-    return race("decoding", {"ours": our_texts, "generate": stock_texts}, work, share_alike, ours)
+    most = args.max_answer_tokens
+    # Under the CPU's profiler, memory grows with every step: 128 of `generate` took over 20 GiB.
+    brief = most if torch.cuda.is_available() else min(most, 8)
+    return race("decoding", sides(most), work, share_alike, ours, sides(brief))
 
 
 def whole_run(args: argparse.Namespace) -> dict[str, Any]:

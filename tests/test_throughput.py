@@ -40,6 +40,15 @@ def test_both_whole_runs_start_from_the_adapter(flags, trained, tmp_path):
     assert measured(tmp_path, *argv)["run"]["tasks"]["seq"]["agreement"] == 1
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's peak needs no profiler")
+def test_the_profiler_sees_short_answers_and_the_clock_whole_ones(flags, tmp_path, monkeypatch):
+    limits, real = [], throughput.peers.stock_texts
+    monkeypatch.setattr(throughput.peers, "stock_texts", lambda *a: limits.append(a[3]) or real(*a))
+    argv = [*GRADED[:3], "--measure", "decoding", "--steps", 1, "--max-answer-tokens", 12]
+    tasks = measured(tmp_path, *flags, *argv)["decoding"]["tasks"]
+    assert limits == [8] + [12] * len(tasks)
+
+
 def test_a_fast_path_with_another_loss_gets_no_figure(flags, monkeypatch):
     real = causal_lm.answer_loss
     monkeypatch.setattr(causal_lm, "answer_loss", lambda *args: 1.01 * real(*args))
