@@ -48,7 +48,8 @@ Model = Any  # a Transformers causal model, bare or wrapped by PEFT
 Predict = Callable[..., Iterable[tuple[int, str]]]  # `generate`, for one task
 _DECODING_FACTOR = 8  # it keeps keys and values alone, so takes that many times the tokens
 _GUESSES_A_STEP = 64  # over all rows: with more tokens, a step costs what it saves
-_PLAIN_NORMS = {"LlamaRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm", "GraniteRMSNorm"}
+_BLOCK = 128  # queries an attention call: fewer pay for calls, more for keys that they cannot see
+_LIKE_LLAMA = ("Llama", "Qwen2", "Qwen3", "Granite")  # whose layers have faster forms below
 _Ids = Sequence[int]
 _Settled = Callable[[str], str | None] | None
 _Example = TypeVar("_Example", bound=HasIds)
@@ -394,8 +395,8 @@ class _Packed:
     ids: Tensor
     positions: Tensor
     paths: list[Tensor]  # per sequence, where each of its tokens lies in the row
-    added: list[int]  # per sequence, how many tokens it added to the row: its last ones
-    masks: list[list[Tensor]]  # per sequence and block of its added tokens, -inf at unseen keys
+    seen: list[Tensor]  # per bundle (a sequence, or several short ones), the places on its paths
+    masks: list[list[Tensor]]  # per bundle and block of its queries, -inf at unseen keys
     prefix: Prefix  # stands before every sequence
     store: Callable[[nn.Module, Tensor, Tensor], object] | None = None  # takes keys and values
 
@@ -403,47 +404,61 @@ class _Packed:
         return _one_row(model, self.ids, self.positions, soft, self.attend)
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        """Each sequence's added tokens attend to that sequence. Shapes: [tokens, heads, width]."""
-        index, lengths = torch.cat(self.paths), [len(path) for path in self.paths]
-        k, v = k.index_select(0, index), v.index_select(0, index)
+        """Each token attends to its path in the tree. Shapes: [tokens, heads, width]."""
         if self.store:
-            self.store(layer, k, v)
-        outputs = []
-        pieces = zip(q.split(self.added), k.split(lengths), v.split(lengths), strict=True)
-        for (q, k, v), masks in zip(pieces, self.masks, strict=True):
+            self.store(layer, *(x.index_select(0, torch.cat(self.paths)) for x in (k, v)))
+        index, lengths = torch.cat(self.seen), [len(places) for places in self.seen]
+        keys, values = (x.index_select(0, index).split(lengths) for x in (k, v))
+        blocks, outputs = iter(q.split([len(mask) for mask in chain(*self.masks)])), []
+        for k, v, masks in zip(keys, values, self.masks, strict=True):
             if earlier := self.prefix.layers.get(layer):
                 k, v = torch.cat([earlier[0], k]), torch.cat([earlier[1], v])
             if q.is_cuda:  # CUDA's kernel for masks cannot share a key head among query heads
                 k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-            for block, mask in zip(q.split([len(mask) for mask in masks]), masks, strict=True):
-                seen = block, k[: mask.shape[1]], v[: mask.shape[1]]
-                query, key, value = (x.transpose(0, 1)[None] for x in seen)
+            for mask in masks:
+                seen = (k, v) if mask is masks[-1] else (k[: mask.shape[1]], v[: mask.shape[1]])
+                query, key, value = (x.transpose(0, 1)[None] for x in (next(blocks), *seen))
                 output = F.scaled_dot_product_attention(
                     query, key, value, mask, scale=scale, enable_gqa=True
                 )
-                outputs.append(output[0].transpose(0, 1))
+                outputs.append(output.squeeze(0).transpose(0, 1))
         return torch.cat(outputs)
 
 
 def _pack(rows: Sequence[_Ids], model: Model, prefix: Prefix | None = None) -> _Packed:
     places: dict[tuple[int, int], int] = {}  # (place of the token before, token) -> place
     positions: list[int] = []
-    prefix, paths, added, masks = prefix or Prefix(), [], [], []
-    device, hidden = model.device, torch.tensor(-math.inf, dtype=model.dtype, device=model.device)
-    # A kernel scores masked keys too, so a CPU gains from short blocks, each with only its keys.
-    block = 64 if device.type == "cpu" else 2048
+    prefix, paths = prefix or Prefix(), []
+    bundles: list[tuple[int, list[Tensor]]] = []  # the first place that each adds, and its paths
     for row in rows:
         path, before = [-1], len(places)
         for token in row:
             path.append(places.setdefault((path[-1], token), len(places)))
-        length, new = prefix.length + len(row), len(places) - before
-        positions += range(length - new, length)
-        paths.append(torch.tensor(path[1:], device=device))
-        added.append(new)
-        edges = pairwise([*range(length - new, length, block), length])
-        masks.append([hidden.expand(b - a, b).triu(a + 1) for a, b in edges])
-    ids = torch.tensor([token for _, token in places], device=device)
-    return _Packed(ids, torch.tensor(positions, device=device), paths, added, masks, prefix)
+        length = prefix.length + len(row)
+        positions += range(length - len(places) + before, length)
+        paths.append(torch.tensor(path[1:], device=model.device))
+        if len(places) == before:  # it lies on an earlier path
+            continue
+        if not bundles or len(places) - bundles[-1][0] > _BLOCK:
+            bundles.append((before, []))
+        bundles[-1][1].append(paths[-1])
+    seen, masks = zip(*(_bundle(*bundle, model, prefix.length) for bundle in bundles), strict=True)
+    ids = torch.tensor([token for _, token in places], device=model.device)
+    return _Packed(ids, ids.new_tensor(positions), paths, list(seen), list(masks), prefix)
+
+
+def _bundle(
+    start: int, paths: list[Tensor], model: Model, earlier: int
+) -> tuple[Tensor, list[Tensor]]:
+    """The places on these paths, and masks for those from `start` on, behind `earlier` keys."""
+    places, masks = torch.cat(paths).unique(), []
+    is_on_path = torch.stack([torch.isin(places, path) for path in paths])
+    owners = is_on_path.byte().argmax(0)  # a token sees what comes before it on any path through it
+    edges = range(int((places < start).sum()), len(places), _BLOCK if places.is_cpu else 2048)
+    for a, b in pairwise([*edges, len(places)]):
+        mask = torch.where(is_on_path[owners[a:b], :b].tril(a), 0, -math.inf)
+        masks.append(F.pad(mask.to(model.dtype), (earlier, 0)))
+    return places, masks
 
 
 def _logits_at(model: Model, inputs: dict[str, Any], keep: Tensor) -> Tensor:
@@ -537,7 +552,7 @@ def use_fast_path(model: Model) -> str | None:
     return reason
 
 
-# Two layers that compute what the stock ones do, in less time
+# Layers that compute what the stock ones do, in less time
 
 
 def _use_faster_layers(model: Model) -> None:
@@ -545,9 +560,13 @@ def _use_faster_layers(model: Model) -> None:
     if is_cpu_float32 and _onednn_is_faster():
         for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
             os.environ.setdefault(name, "64")  # else a kernel for each row count piles up to a GiB
+    forms: dict[str, Callable[..., Any]] = {"RMSNorm": _rms_norm, "Attention": _self_attention}
+    if getattr(model.config, "hidden_act", None) == "silu":
+        forms["MLP"] = _feed_forward
+    by_class = {family + kind: form for family in _LIKE_LLAMA for kind, form in forms.items()}
     for module in model.modules():
-        if type(module).__name__ in _PLAIN_NORMS:
-            module.forward = partial(_rms_norm, module)
+        if form := by_class.get(type(module).__name__):
+            module.forward = partial(form, module)
         elif type(module) is nn.Linear and is_cpu_float32:
             module.__class__ = _CpuLinear
 
@@ -590,6 +609,50 @@ class _FrozenProduct(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, slope: Tensor) -> tuple[Tensor, None]:
         return _FrozenProduct.apply(slope, context.saved_tensors[0].T), None
+
+
+def _self_attention(block: Any, hidden_states: Tensor, *others: Any, **options: Any) -> Any:
+    """The rotary embedding as one complex product. It orders q's and k's features anew, alike."""
+    if "attend" not in options:
+        return type(block).forward(block, hidden_states, *others, **options)
+    layers, width = (block.q_proj, block.k_proj, block.v_proj), block.head_dim
+    q, k, v = (layer(hidden_states).squeeze(0).unflatten(1, (-1, width)) for layer in layers)
+    if hasattr(block, "q_norm"):
+        q, k = block.q_norm(q), block.k_norm(k)
+    cos, sin = (x[0, :, None, : width // 2].float() for x in options["position_embeddings"])
+    turn = torch.complex(cos, sin)
+    q, k = (torch.complex(*x.float().chunk(2, -1)) * turn for x in (q, k))
+    q, k = (torch.view_as_real(x).flatten(2).to(v.dtype) for x in (q, k))
+    return block.o_proj(options["attend"](block, q, k, v, block.scaling).flatten(1)[None]), None
+
+
+def _feed_forward(block: Any, x: Tensor) -> Tensor:
+    if block.act_fn._forward_hooks or block.act_fn._forward_pre_hooks:  # they must still be called
+        return type(block).forward(block, x)
+    gated = _Gated.apply if torch.is_grad_enabled() else _Gated.forward
+    return block.down_proj(gated(block.gate_proj(x), block.up_proj(x)))
+
+
+class _Gated(torch.autograd.Function):
+    """silu(gate)·up. It keeps two of the model's widest vectors, where autograd keeps three."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(gate: Tensor, up: Tensor) -> Tensor:
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        context.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(context: Any, slope: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = context.saved_tensors
+        if torch.is_grad_enabled():  # for a second derivative, which silu_backward lacks
+            s = gate.sigmoid()
+            return slope * up * s * (1 + gate * (1 - s)), slope * gate * s
+        return torch.ops.aten.silu_backward(slope, gate).mul_(up), F.silu(gate) * slope
 
 
 def _rms_norm(norm: Any, x: Tensor) -> Tensor:
@@ -743,6 +806,7 @@ def generate(
             yield i, (text if part is None else part).strip()
 
 
+@torch.inference_mode()
 def _read_prompts(
     model: Model,
     args: argparse.Namespace,

@@ -4,6 +4,7 @@ import random
 import re
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -181,6 +182,73 @@ def test_the_norm_and_both_its_gradients_equal_stock(tiny_model, dtype, toleranc
     for value, expected in zip(results(ours), results(stock), strict=True):
         assert value.dtype == expected.dtype
         assert (value - expected).norm() <= tolerance * expected.norm()
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 3e-2)])
+def test_the_feed_forward_block_and_two_derivatives_equal_stock(tiny_model, dtype, tolerance):
+    ours = causal_lm.load_model(parse("--model", tiny_model, "--dtype", dtype), [])
+    stock = AutoModelForCausalLM.from_pretrained(tiny_model, dtype=dtype)
+    torch.manual_seed(0)
+    x, slope = torch.randn(2, 5, 32).to(stock.dtype).mul(3).requires_grad_().unbind()
+
+    def results(model):
+        block = model.model.layers[0].mlp.requires_grad_()
+        y = block(x)
+        first = torch.autograd.grad(y, [x, *block.parameters()], slope, retain_graph=True)
+        (by_x,) = torch.autograd.grad(y, x, slope, create_graph=True)
+        with torch.no_grad():
+            without_graph = block(x)
+        return y, without_graph, *first, by_x, *torch.autograd.grad(by_x.square().sum(), x)
+
+    for value, expected in zip(results(ours), results(stock), strict=True):
+        assert value.dtype == expected.dtype
+        assert (value - expected).norm() <= tolerance * expected.norm()
+
+
+def test_the_feed_forward_block_keeps_two_wide_vectors_unless_its_activation_has_a_hook(tiny_model):
+    block = causal_lm.load_model(parse("--model", tiny_model), []).model.layers[0].mlp
+    shape, watched = (5, block.gate_proj.out_features), []
+
+    def kept():
+        shapes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: shapes.append(x.shape), print):
+            block(torch.ones(5, 32, requires_grad=True))
+        return shapes.count(shape)
+
+    assert kept() == 2
+    block.act_fn.register_forward_hook(lambda _, __, output: watched.append(output.shape))
+    assert (kept(), watched) == (3, [shape])
+
+
+def test_a_llama_with_another_activation_keeps_it(tmp_path):
+    config = LlamaConfig.from_pretrained(make_model("llama", tmp_path))
+    config.hidden_act = "relu"
+    config.save_pretrained(tmp_path)
+    (ours, stock), batch = ours_and_stock(tmp_path), awkward_batch()
+    expected = sum(stock_loss(stock, example) for example in batch)
+    assert_same_value_and_gradient(causal_lm.answer_loss(ours, batch), ours, expected, stock)
+
+
+@given(
+    st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), min_size=1, max_size=8),
+    st.integers(1, 12),
+    st.integers(0, 3),
+)
+def test_any_tree_in_any_blocks_attends_as_its_rows_do_alone(rows, block, earlier):
+    torch.manual_seed(0)
+    first_keys, first_values = torch.randn(2, earlier, 2, 4)
+    prefix = causal_lm.Prefix(earlier, {"layer": (first_keys, first_values)})
+    with mock.patch.object(causal_lm, "_BLOCK", block):
+        layout = causal_lm._pack(rows, SimpleNamespace(device="cpu", dtype=torch.float32), prefix)
+    q, k, v = torch.randn(3, len(layout.ids), 2, 4)
+    mixed = layout.attend("layer", q, k, v, 0.3)
+    for row, path in zip(rows, layout.paths, strict=True):
+        assert layout.ids[path].tolist() == row
+        assert layout.positions[path].tolist() == list(range(earlier, earlier + len(row)))
+        keys, values = torch.cat([first_keys, k[path]]), torch.cat([first_values, v[path]])
+        weights = torch.einsum("qhw,khw->hqk", 0.3 * q[path], keys).exp().tril(earlier)
+        expected = torch.einsum("hqk,khw->qhw", weights / weights.sum(2, keepdim=True), values)
+        torch.testing.assert_close(mixed[path], expected)
 
 
 @pytest.fixture(params=["MKL", "oneDNN"])
