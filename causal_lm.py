@@ -621,8 +621,8 @@ def _self_attention(block: Any, hidden_states: Tensor, *others: Any, **options: 
         q, k = block.q_norm(q), block.k_norm(k)
     cos, sin = (x[0, :, None, : width // 2].float() for x in options["position_embeddings"])
     turn = torch.complex(cos, sin)
-    q, k = (torch.complex(*x.float().chunk(2, -1)) * turn for x in (q, k))
-    q, k = (torch.view_as_real(x).flatten(2).to(v.dtype) for x in (q, k))
+    q, k = (torch.view_as_complex(torch.stack(x.chunk(2, -1), -1).float()) for x in (q, k))
+    q, k = (torch.view_as_real(x * turn).flatten(2).to(v.dtype) for x in (q, k))
     return block.o_proj(options["attend"](block, q, k, v, block.scaling).flatten(1)[None]), None
 
 

@@ -220,6 +220,24 @@ def test_the_feed_forward_block_keeps_two_wide_vectors_unless_its_activation_has
     assert (kept(), watched) == (3, [shape])
 
 
+def test_the_rotary_embedding_keeps_only_its_angles_for_the_gradient(tiny_model):
+    model = with_random_lora(causal_lm.load_model(parse("--model", tiny_model), []))
+    config, batch = model.config, [Example("", "", prompt_ids=(2,) * 100, answer_ids=(1,))]
+
+    def kept_bytes():
+        storages = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: storages.append(x.untyped_storage()), print
+        ):
+            causal_lm.answer_loss(model, batch)
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+    ours = kept_bytes()
+    for layer in model.get_base_model().model.layers:
+        del layer.self_attn.forward  # leaves the stock one
+    assert ours <= kept_bytes() + config.num_hidden_layers * 100 * config.head_dim * 4
+
+
 def test_a_llama_with_another_activation_keeps_it(tmp_path):
     config = LlamaConfig.from_pretrained(make_model("llama", tmp_path))
     config.hidden_act = "relu"
