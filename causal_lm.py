@@ -573,7 +573,7 @@ def _use_faster_layers(model: Model) -> None:
 
 @lru_cache
 def _onednn_is_faster() -> bool:
-    """Torch gives float32 products to MKL, which runs at half speed on AMD's AVX-512 cores."""
+    """Torch gives float32 products to MKL, which is the slower on AMD's AVX-512 cores."""
     is_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return is_amd and has_avx512 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
