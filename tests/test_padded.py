@@ -73,6 +73,17 @@ def test_an_encoder_decoders_loss_and_gradient_equal_stock(seq2seq):
     assert_same_value_and_gradient(causal_lm.answer_loss(ours, batch), ours, expected, stock)
 
 
+def test_in_bfloat16_on_a_cpu_its_attention_is_unfused_and_still_ignores_padding(
+    seq2seq, monkeypatch
+):
+    folder, batch = seq2seq[1].name_or_path, awkward_batch()
+    stock = AutoModelForSeq2SeqLM.from_pretrained(folder)
+    expected = torch.cat([alone(stock, example).logits[0] for example in batch])
+    ours = causal_lm.load_model(parse("--model", folder, "--dtype", "bfloat16"), [])
+    monkeypatch.delattr(torch.nn.functional, "scaled_dot_product_attention")
+    assert (causal_lm.answer_logits(ours, batch) - expected).norm() < 0.05 * expected.norm()
+
+
 def test_its_hidden_states_are_the_encoders_and_then_the_decoders(seq2seq):
     (ours, stock), batch, expected = seq2seq, awkward_batch(), []
     for example in batch:

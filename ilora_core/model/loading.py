@@ -153,6 +153,9 @@ def _frozen_and_fast(model: Model, args: argparse.Namespace) -> Model:
     reason = use_fast_path(model)
     if reason and not model.config.is_encoder_decoder:
         say(f"Taking the padded path, which is slower: {reason}")
+    is_cpu_bfloat16 = model.device.type == "cpu" and model.dtype == torch.bfloat16
+    if model.config.is_encoder_decoder and is_cpu_bfloat16:
+        model.set_attn_implementation("eager")  # there, the fused kernel's backward is the slower
     if args.compile and reason:
         say(f"--compile has no effect: {reason}")
     elif args.compile:
