@@ -2,75 +2,124 @@
 
 import json
 import re
+import shlex
 
 import numpy as np
 import pytest
 from scipy import stats
-from support import ROOT
+from support import ROOT, SCRIPTS, script
 
 SCORES = ROOT / "docs/results"
-BASELINES = {"ER": "er --lr 1e-3", "I-LoRA": "ilora"}
+STREAMS = {"4 tasks": "olora", "15 tasks": "olora-long", "titles": "titles"}
 
 
-def folder_of(method):
-    return SCORES / re.sub(r"[^\w.+]+", "-", method)
+def stored(name):
+    return [json.loads(line) for line in (SCORES / f"{name}.jsonl").read_text("utf-8").splitlines()]
 
 
-def matrices(method):
-    paths = sorted(folder_of(method).glob("seed-*.json"))
-    return np.array([json.loads(path.read_text("utf-8"))["R"] for path in paths], float)
+def runs_of(stream, method):
+    return [run for run in stored(STREAMS[stream]) if run["run"] == method]
 
 
-def acc(method):
-    return matrices(method)[:, -1].mean(1)
+def row_of(stream, name):
+    """The stream's row of that script with the fewest flags."""
+    methods = [run["run"] for run in stored(STREAMS[stream]) if run["run"].split()[0] == name]
+    return min(methods, key=len)
 
 
-def learned(method):
-    return matrices(method).diagonal(axis1=1, axis2=2)
+def scores(run, when):
+    """A task has a digit for each example, 1 if it was right. Titles have only the task's score."""
+    return {
+        task: 100.0 * np.array(list(value), int) if isinstance(value, str) else np.array([value])
+        for task, value in run[when].items()
+    }
 
 
-def by_seed(method, column):
-    if column == "Acc":
-        return acc(method)
-    if column == "learned":
-        return learned(method).mean(1)
+def by_example(stream, method, column):
+    """For each run and task, an array over test examples. The sum of their means is the measure."""
+    runs = runs_of(stream, method)
     if column == "BWT":
-        return (matrices(method)[:, -1] - learned(method))[:, :-1].mean(1)
+        return [
+            {
+                task: (j < len(final) - 1) * (final[task] - learned[task]) / (len(final) - 1)
+                for j, task in enumerate(final)
+            }
+            for final, learned in ((scores(run, "final"), scores(run, "learned")) for run in runs)
+        ]
+    if column.startswith("Acc − "):
+        other = row_of(stream, column.removeprefix("Acc − "))
+        pairs = zip(
+            by_example(stream, method, "Acc"), by_example(stream, other, "Acc"), strict=True
+        )
+        return [{task: ours[task] - theirs[task] for task in ours} for ours, theirs in pairs]
+    when = {"Acc": "final", "learned": "learned"}[column]
+    return [{task: x / len(run[when]) for task, x in scores(run, when).items()} for run in runs]
+
+
+def mean_and_interval(runs):
+    values = [sum(x.mean() for x in run.values()) for run in runs]
+    tasks = [np.mean([run[task] for run in runs], axis=0) for task in runs[0]]
+    over_examples = 1.96 * np.linalg.norm([stats.sem(x) for x in tasks if len(x) > 1])
+    over_runs = stats.t.ppf(0.975, len(runs) - 1) * stats.sem(values) if len(runs) > 1 else 0
+    return [np.mean(values), np.hypot(over_runs, over_examples)]
+
+
+def measured(stream, method, column):
     if column == "gap closed":
-        low, high = acc("seq --lr 1e-3").mean(), acc("mtl --lr 1e-3").mean()
-        return 100 * (acc(method) - low) / (high - low)
-    return acc(method) - acc(BASELINES[column.removeprefix("Acc − ")])
+        methods = method, row_of(stream, "seq"), row_of(stream, "mtl")
+        own, low, high = (measured(stream, name, "Acc")[0] for name in methods)
+        return [100 * (own - low) / (high - low)]
+    return mean_and_interval(by_example(stream, method, column))
 
 
 def rows_of(page):
-    """Each row, by column, of the tables that start with the columns `run` and `Acc`."""
+    """The stream, method and other cells of each row of the tables that a stream's name heads."""
     text = (ROOT / page).read_text("utf-8")
-    for table in re.findall(r"^\| run \| Acc \|.*\n(?:\|.*\n)+", text, re.MULTILINE):
-        header, _, *body = (
+    for table in re.findall(r"^\| .* \| Acc \|.*\n(?:\|.*\n)+", text, re.MULTILINE):
+        (stream, *columns), _, *body = (
             [cell.strip(" `*") for cell in line.split("|")[1:-1]] for line in table.splitlines()
         )
-        yield from (dict(zip(header, row, strict=True)) for row in body)
+        for method, *cells in body if stream in STREAMS else []:
+            yield stream, method, dict(zip(columns, cells, strict=True))
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/results.md"])
 def test_the_tables_follow_from_the_committed_scores(page):
     rows = list(rows_of(page))
     assert rows
-    for row in rows:
-        for column, cell in row.items():
+    for stream, method, cells in rows:
+        for column, cell in cells.items():
             if cell and re.fullmatch("Acc.*|BWT|learned|gap closed", column):
-                values = by_seed(row["run"], column)
-                printed = [float(x) for x in cell.rstrip("%").replace("−", "-").split("±")]
-                expected = [values.mean()]
-                if len(printed) == 2:
-                    expected.append(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values))
-                rounding = 0.501 if cell.endswith("%") else 0.0501
-                assert printed == pytest.approx(expected, abs=rounding), (row["run"], column)
+                printed = cell.rstrip("%").replace("−", "-").split("±")
+                expected = measured(stream, method, column)[: len(printed)]
+                rounding = 0.0501 if "." in cell else 0.501
+                assert list(map(float, printed)) == pytest.approx(expected, abs=rounding), cell
 
 
 def test_every_committed_run_has_a_row():
-    methods = {row["run"] for row in rows_of("docs/results.md")}
-    scripts = {"ilora", *(path.stem for path in ROOT.glob("baselines/*.py"))}
-    assert {method.split()[0] for method in methods} <= scripts
-    assert set(map(folder_of, methods)) == {path.parent for path in SCORES.glob("*/seed-0.json")}
-    assert all(len(matrices(method)) == 3 for method in methods)
+    rows = {(stream, method) for stream, method, _ in rows_of("docs/results.md")}
+    assert rows == {(s, run["run"]) for s, name in STREAMS.items() for run in stored(name)}
+
+
+def test_every_script_ran_the_three_published_orders():
+    orders = {name: set() for name in SCRIPTS}
+    for run in stored("olora"):
+        orders[run["run"].split()[0]].add(run["order"])
+    assert orders == {name: {1} if name == "zero_shot" else {1, 2, 3} for name in SCRIPTS}
+
+
+def settings(method, out):
+    name, *flags = shlex.split(method)
+    shared = ["--preset", "olora", "--data", str(out), "--out", str(out)]
+    return vars(script(name).parse_flags([*shared, *flags])) | {"task_known": None}
+
+
+def test_each_row_on_the_published_streams_has_its_best_validated_settings(tmp_path):
+    trials = stored("validation")
+    for method in {run["run"] for run in stored("olora") + stored("olora-long")}:
+        name = method.split()[0]
+        own = [trial for trial in trials if trial["run"].split()[0] == name]
+        if name not in ("zero_shot", "per_task", "gem"):
+            best = max(trial["Acc"] for trial in own)
+            winners = [settings(trial["run"], tmp_path) for trial in own if trial["Acc"] == best]
+            assert len(own) > 1 and settings(method, tmp_path) in winners, method
