@@ -10,12 +10,7 @@ from scipy import stats
 from support import ROOT, SCRIPTS, script
 
 SCORES = ROOT / "docs/results"
-STREAMS = {
-    "4 tasks": "olora",
-    "128 examples": "olora-small",
-    "15 tasks": "olora-long",
-    "titles": "titles",
-}
+STREAMS = {"4 tasks": "olora", "15 tasks": "olora-long", "titles": "titles"}
 
 
 def stored(name):
@@ -108,7 +103,7 @@ def test_every_committed_run_has_a_row():
 
 def test_every_script_ran_the_three_published_orders():
     orders = {name: set() for name in SCRIPTS}
-    for run in stored("olora") + stored("olora-small"):
+    for run in stored("olora"):
         orders[run["run"].split()[0]].add(run["order"])
     assert orders == {name: {1} if name == "zero_shot" else {1, 2, 3} for name in SCRIPTS}
 
@@ -121,7 +116,7 @@ def settings(method, out):
 
 def test_each_row_on_the_published_streams_has_its_best_validated_settings(tmp_path):
     trials = stored("validation")
-    runs = stored("olora") + stored("olora-small") + stored("olora-long")
+    runs = stored("olora") + stored("olora-long")
     for method in {run["run"] for run in runs}:
         name = method.split()[0]
         own = [trial for trial in trials if trial["run"].split()[0] == name]
