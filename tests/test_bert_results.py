@@ -2,6 +2,7 @@
 
 In items.npz, `<model>/<step>/<measure>` was scored during training and `<model>/end/<probe>` after
 it, on a larger sample. `weights/curve/<measure>` and `weights/end/<probe>` weigh those items.
+A model that ran in float32 has the base model's float32 scores in `<model>/base/<probe>`.
 """
 
 import re
@@ -35,12 +36,17 @@ def steps_of(model):
     return sorted(int(match[1]) for match in found if match)
 
 
+def ran_in_float32(model):
+    return f"{model}/base/lama" in ITEMS
+
+
 def before_and_after(model, measure):
     """The base model's items, the trained model's, and their weights."""
     if measure.endswith("loss"):
         first, last = f"{model}/0", f"{model}/{steps_of(model)[-1]}"
         return (ITEMS[f"{stage}/{measure}"] for stage in (first, last, "weights/curve"))
-    return (ITEMS[f"{stage}/end/{measure}"] for stage in ("base", model, "weights"))
+    base = f"{model}/base" if ran_in_float32(model) else "base/end"
+    return (ITEMS[f"{stage}/{measure}"] for stage in (base, f"{model}/end", "weights/end"))
 
 
 def assert_shows(cell, differences, weights):
@@ -61,8 +67,9 @@ def test_the_changes_follow_from_the_committed_items():
         for title, cell in row.items():
             before, after, weights = before_and_after(model, MEASURES[title])
             assert_shows(cell, after - before, weights)
-            digits = len(base[title].split(".")[1])
-            assert f"{np.average(before, weights=weights):.{digits}f}" == base[title]
+            if not ran_in_float32(model):
+                digits = len(base[title].split(".")[1])
+                assert f"{np.average(before, weights=weights):.{digits}f}" == base[title]
 
 
 def test_the_ranking_follows_from_the_committed_items():
