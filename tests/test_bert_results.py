@@ -3,6 +3,8 @@
 In items.npz, `<model>/<step>/<measure>` was scored during training and `<model>/end/<probe>` after
 it, on a larger sample. `weights/curve/<measure>` and `weights/end/<probe>` weigh those items.
 A model that ran in float32 has the base model's float32 scores in `<model>/base/<probe>`.
+`mlm/pass-<n>/<measure>` is the float32 `mlm` after n passes. glue.npz has each fine-tuned model's
+predictions on the development sets.
 """
 
 import re
@@ -93,3 +95,38 @@ def test_the_ranking_follows_from_the_committed_items():
             base, earlier, later = (ITEMS[f"{model}/{steps[j]}/{measure}"] for j in (0, i - 1, i))
             differences = earlier + share * (later - earlier) - base
             assert_shows(cell, differences, ITEMS[f"weights/curve/{measure}"])
+
+
+def test_the_second_pass_follows_from_the_committed_items():
+    found = re.search(r"further\s+(\S+ ± \S+),\s+and\s+LAMA\s+by\s+(\S+ ± [\d.]*\d)", PAGE)
+    for cell, measure in zip(found.groups(), ("general_loss", "lama"), strict=True):
+        first, second = (ITEMS[f"mlm/pass-{n}/{measure}"] for n in (1, 2))
+        stage = "end" if measure == "lama" else "curve"
+        assert_shows(cell, second - first, ITEMS[f"weights/{stage}/{measure}"])
+
+
+def development_labels(shared, task, column):
+    rows = (shared / "data/glue" / task / "dev.tsv").read_text("utf-8").strip().split("\n")[1:]
+    return np.array([float(row.split("\t")[column]) for row in rows])
+
+
+def mean_ranks(values):
+    ordered = np.sort(values)
+    return (ordered.searchsorted(values, "left") + ordered.searchsorted(values, "right")) / 2
+
+
+def test_the_fine_tuned_scores_follow_from_the_committed_predictions(shared):
+    rows, predictions = rows_of("fine-tuned"), np.load(ROOT / "docs/bert-study/glue.npz")
+    is_paraphrase = development_labels(shared, "MRPC", 0)
+    similarity = development_labels(shared, "STS-B", -1)
+    is_right = {}
+    for model in ("mlm", "mlm_ilora"):
+        said, rated = predictions[f"{model}/MRPC"], predictions[f"{model}/STS-B"]
+        is_right[model] = (said == is_paraphrase) * 100.0
+        f1 = 200 * (said @ is_paraphrase) / (said.sum() + is_paraphrase.sum())
+        pearson = 100 * np.corrcoef(rated, similarity)[0, 1]
+        spearman = 100 * np.corrcoef(mean_ranks(rated), mean_ranks(similarity))[0, 1]
+        cells = [f"{f1:.1f}, {is_right[model].mean():.1f}", f"{pearson:.1f}, {spearman:.1f}"]
+        assert list(rows[model].values()) == cells
+    [lead] = re.findall(r"leads\s+`mlm`\s+by\s+(\S+ ± [\d.]*\d)", PAGE)
+    assert_shows(lead, is_right["mlm_ilora"] - is_right["mlm"], np.ones(len(is_paraphrase)))
