@@ -3,8 +3,8 @@
 In items.npz, `<model>/<step>/<measure>` was scored during training and `<model>/end/<probe>` after
 it, on a larger sample. `weights/curve/<measure>` and `weights/end/<probe>` weigh those items.
 A model that ran in float32 has the base model's float32 scores in `<model>/base/<probe>`.
-`mlm/pass-<n>/<measure>` is the float32 `mlm` after n passes. glue.npz has each fine-tuned model's
-predictions on the development sets.
+`mlm/pass-<n>/<measure>` is the float32 `mlm` after n passes. glue.npz has the development-set
+predictions of `mlm` and `mlm_ilora` after fine-tuning.
 """
 
 import re
