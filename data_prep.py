@@ -111,6 +111,12 @@ def warn_if_nothing_to_replay(tasks: Sequence[Task], memory_fraction: float) -> 
     say(f"Nothing to replay: {cause}, so no old example guards the model. {fix}")
 
 
+def main(argv: Sequence[str] | None = None) -> None:
+    from data_tools import commands
+
+    commands.main(argv)
+
+
 if __name__ == "__main__":
     if not Path(__file__).with_name("data_tools").is_dir():
         sys.exit("error: these commands need the data_tools folder; copy it beside this file")

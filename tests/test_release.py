@@ -1,30 +1,45 @@
-"""Programs written against release 0.1.0 keep working, and what it stored opens whole.
+"""What the last release documents keeps working, and what any release stored opens whole.
 
 release/record.py says what is recorded, and how.
 """
 
+import argparse
 import importlib
 import json
+import pkgutil
 import runpy
+import shlex
 import shutil
 import tarfile
-from functools import reduce
 from pathlib import Path
 
 import pytest
 import torch
 from release import interface
 from safetensors.torch import load_file
-from support import file_bytes, predictions, read_lines, results, script
+from support import ROOT, file_bytes, predictions, read_lines, results, script
 
 import eval
+import export
 from analysis import compare
 
 RECORDED = Path(__file__).parent / "release"
-NAMES, FLAGS = (json.loads((RECORDED / f"{kind}.json").read_bytes()) for kind in ("names", "flags"))
-CAUSAL = ["lora", "two-learners", "olora", "whole-model", "soft-prompt", "prompt-pool"]
-CAUSAL += ["adapter-pool", "gpm", "ewc"]
-MASKED = ["bert", "bert-adapters", "bert-ilora"]
+FLAGS = json.loads((RECORDED / "flags.json").read_bytes())
+DOCUMENTED = json.loads((RECORDED / "documented.json").read_bytes())
+RELEASES = ["8730a69", "bab7cce"]
+
+
+def cases(kind):
+    """Each recorded run of that kind, as RELEASE/KIND/NAME."""
+    found = set()
+    for release in RELEASES:
+        with tarfile.open(RECORDED / f"{release}.tar.xz") as archive:
+            folders = [name.split("/")[:2] for name in archive.getnames() if "/" in name]
+        found |= {f"{release}/{kind}/{name}" for top, name in folders if top == kind}
+    return sorted(found)
+
+
+FINISHED = cases("finished")
 
 
 def takes_every_released_call(released, today):
@@ -51,20 +66,10 @@ def test_the_comparison_of_arguments_tells_a_break_from_an_addition(today, is_fi
     assert takes_every_released_call(["a", "b=1"], today.split()) == is_fine
 
 
-@pytest.mark.parametrize("module", NAMES)
-def test_every_released_name_takes_its_released_arguments(module):
-    imported, broken = importlib.import_module(module), []
-    for name, released in NAMES[module].items():
-        try:
-            value = reduce(getattr, name.split("."), imported)
-        except AttributeError:
-            broken.append(f"{name} is gone")
-            continue
-        if released is not None:
-            today = interface.arguments(value)
-            if not takes_every_released_call(released, today):
-                broken.append(f"{name} took {released}, and takes {today}")
-    assert not broken, "\n".join(broken)
+@pytest.mark.parametrize("name", DOCUMENTED["names"])
+def test_every_documented_name_takes_its_released_arguments(name):
+    value, released = pkgutil.resolve_name(name), DOCUMENTED["names"][name]
+    assert released is None or takes_every_released_call(released, interface.arguments(value))
 
 
 @pytest.mark.parametrize("module", FLAGS)
@@ -76,28 +81,60 @@ def test_every_released_flag_takes_its_released_values(module):
         assert new["nargs"] in ([None, "?", "+"] if old["nargs"] is None else [old["nargs"]]), flag
         assert new["choices"] is None or set(old["choices"] or [None]) <= set(new["choices"]), flag
         assert old["required"] or not new["required"], flag
-        # None stands for a default that is worked out later; the list of methods only grows.
-        assert old["required"] or new["default"] in (old["default"], None) or flag == "--methods"
     commands = {flag.rpartition("--")[0] for flag in released if "--" in flag}
     added = [flag for flag in today.keys() - released if flag.rpartition("--")[0] in commands]
     assert not [flag for flag in added if "--" in flag and today[flag]["required"]]
 
 
+def test_every_documented_command_is_understood(monkeypatch):
+    class Parsed(BaseException):
+        pass
+
+    def parse_then_stop(parser, *arguments):
+        _, unknown = parse(parser, *arguments)
+        raise Parsed(unknown)
+
+    parse = argparse.ArgumentParser.parse_known_args
+    monkeypatch.setattr(argparse.ArgumentParser, "parse_known_args", parse_then_stop)
+    # The docs' shell variables and placeholders, and a command that a sentence only names.
+    stand_ins = {"$n": "1", "$b": "0.5", "$T5": "", "$EACH": "--out SWEEP", "$SMALL": ""}
+    stand_ins |= {"; done": "", "--metric M": "--metric exact", "mine.py": "lwf.py"}
+    for command in set(DOCUMENTED["commands"]) - {"data_prep.py download"}:
+        for word, stand_in in stand_ins.items():
+            command = command.replace(word, stand_in)
+        path, *argv = shlex.split(command)
+        assert (ROOT / path).is_file()
+        if argv:
+            with pytest.raises(Parsed) as parsed:
+                runpy.run_path(str(ROOT / path))["main"](argv)
+            if path.endswith("sweep.py"):  # it passes the other flags on to each run
+                with pytest.raises(Parsed) as parsed:
+                    script("seq").main(parsed.value.args[0])
+            assert parsed.value.args[0] == [], command
+
+
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stored")
-    with tarfile.open(RECORDED / "stored.tar.xz") as archive:
-        for entry in archive:
-            content = archive.extractfile(entry).read()
-            if entry.name.endswith(".json"):
-                content = content.replace(b"/stored", folder.as_posix().encode())
-            (folder / entry.name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / entry.name).write_bytes(content)
+    for release in RELEASES:
+        with tarfile.open(RECORDED / f"{release}.tar.xz") as archive:
+            for entry in archive:
+                content, path = archive.extractfile(entry).read(), folder / release / entry.name
+                if entry.name.endswith(".json"):
+                    content = content.replace(b"/stored", (folder / release).as_posix().encode())
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(content)
     return folder
 
 
-def command(stored, case, out):
-    name, *argv = json.loads((stored / "commands.json").read_bytes())[case].split()
+def finished(recorded):
+    """The finished run of the same command."""
+    return recorded.parents[1] / "finished" / recorded.name
+
+
+def command(recorded, out):
+    commands = json.loads((recorded.parents[1] / "commands.json").read_bytes())
+    name, *argv = commands[recorded.name].split()
     return name, [*argv, "--out", str(out)]
 
 
@@ -123,90 +160,91 @@ def assert_same_run(ours, theirs):
         keys = ("task", "step", "loss", "lr", "grad_norm")
         lines = [{key: line[key] for key in keys} for line in read_lines(theirs / path)]
         assert_close(read_lines(ours / path), lines)
+    assert logs
+    assert_same_weights(ours, theirs)
+
+
+def assert_same_weights(ours, theirs):
     for path in theirs.rglob("*.safetensors"):
         their_weights, our_weights = load_file(path), load_file(ours / path.relative_to(theirs))
         assert our_weights.keys() == their_weights.keys()
         gaps = torch.cat([(our_weights[n] - w).abs().flatten() for n, w in their_weights.items()])
         # Where a gradient is nearly zero, Adam turns its rounding into a whole step.
         assert (gaps > 2e-4).float().mean() < 0.01, path
-    assert logs
 
 
-@pytest.mark.parametrize("case", [*CAUSAL, *MASKED, "bert-glue"])
+@pytest.mark.parametrize("case", cases("half"))
 def test_a_half_finished_run_resumes_to_the_end_that_the_release_reached(stored, case, tmp_path):
-    half = shutil.copytree(stored / "half" / case, tmp_path / "run")
+    half = shutil.copytree(stored / case, tmp_path / "run")
     log = next(half.rglob("log.jsonl"))
     kept = log.read_bytes().splitlines()[:-1]  # with their seconds: these steps are not taken again
-    name, argv = command(stored, case, half)
+    name, argv = command(stored / case, half)
     script(name).main(argv)
     assert log.read_bytes().splitlines()[: len(kept)] == kept
-    assert_same_run(half, stored / "finished" / case)
+    assert_same_run(half, finished(stored / case))
 
 
-@pytest.mark.parametrize("case", [*CAUSAL, *MASKED, "bert-glue"])
+@pytest.mark.parametrize("case", FINISHED)
 def test_the_command_of_a_finished_run_reports_it_and_changes_nothing(stored, case, capsys):
-    run = stored / "finished" / case
+    run = stored / case
     before = file_bytes(run)
-    name, argv = command(stored, case, run)
+    name, argv = command(run, run)
     script(name).main(argv)
     assert str(run) in capsys.readouterr().out
     assert file_bytes(run) == before
 
 
-@pytest.mark.parametrize("case", CAUSAL)
+@pytest.mark.parametrize("case", cases("continued"))
 def test_a_finished_run_continues_as_it_did_in_the_release(stored, case, tmp_path):
-    name, _ = command(stored, case, tmp_path)
-    earlier = ["--continue-from", str(stored / "finished" / case)]
+    name, _ = command(stored / case, tmp_path)
+    earlier = ["--continue-from", str(finished(stored / case))]
     script(name).main([*earlier, "--tasks", "reverse:edit", "--out", str(tmp_path)])
-    assert_same_run(tmp_path, stored / "continued" / case)
+    assert_same_run(tmp_path, stored / case)
 
 
-@pytest.mark.parametrize("case", CAUSAL)
+@pytest.mark.parametrize("case", [case for case in cases("half") if "bert" not in case])
 def test_each_saved_form_scores_as_it_did(stored, case, capsys):
-    run = stored / "finished" / case
+    run = finished(stored / case)
     eval.main(["run", str(run)])
     scores = json.loads(capsys.readouterr().out)["scores"]
     assert_close(list(scores.values()), results(run)["R"][-1])
 
 
-def test_stored_runs_compare_as_they_did(stored, tmp_path):
-    compare.main([*(str(stored / "finished" / case) for case in CAUSAL), "--out", str(tmp_path)])
-    ours, theirs = (
-        json.loads((folder / "compare.json").read_bytes())
-        for folder in (tmp_path, stored / "compared")
+@pytest.mark.parametrize("case", cases("exported"))
+def test_a_finished_run_exports_the_weights_that_it_did(stored, case, tmp_path):
+    export.main([str(finished(stored / case)), "--out", str(tmp_path)])
+    assert (stored / case / "model.safetensors").exists()
+    assert_same_weights(tmp_path, stored / case)
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_stored_runs_compare_as_they_did(stored, release, tmp_path):
+    theirs = json.loads((stored / release / "compared/compare.json").read_bytes())
+    compare.main(
+        [*(run for runs in theirs["runs"].values() for run in runs), "--out", str(tmp_path)]
     )
+    ours = json.loads((tmp_path / "compare.json").read_bytes())
     assert_close(ours, {key: theirs[key] for key in ("tasks", "against", "tables", "matrices")})
 
 
-def test_a_stored_run_and_a_new_one_are_two_seeds_of_one_row(stored, tmp_path):
-    name, argv = command(stored, "two-learners", tmp_path / "new")
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_stored_run_and_a_new_one_are_two_seeds_of_one_row(stored, release, tmp_path):
+    old = stored / release / "finished/two-learners"
+    name, argv = command(old, tmp_path / "new")
     script(name).main([*argv, "--seed", "1"])
-    runs = [str(stored / "finished/two-learners"), str(tmp_path / "new")]
+    runs = [str(old), str(tmp_path / "new")]
     compare.main([*runs, "--out", str(tmp_path / "tables")])
     assert json.loads((tmp_path / "tables/compare.json").read_bytes())["runs"] == {"ilora": runs}
 
 
-@pytest.mark.parametrize("hyphen", ["-", "_"])
-def test_a_released_script_keeps_flags_of_its_own_that_are_shared_today(stored, hyphen, tmp_path):
-    name, argv = command(stored, "lora", tmp_path / "run")
-    own = {"eval-every": 2, "patience": 1, "device": "mine", "quantize": "int8", "order": "any"}
-    lines = [
-        f"    parser.add_argument('--{flag.replace('-', hyphen)}', default={default!r})\n"
-        for flag, default in own.items()
-    ]
-    source, anchor = (
-        (stored / f"scripts/{name}.py").read_text("utf-8"),
-        "    return eval.parse_flags",
-    )
-    (tmp_path / "own.py").write_text(source.replace(anchor, "".join(lines) + anchor), "utf-8")
-    runpy.run_path(str(tmp_path / "own.py"))["main"](argv)
-    assert_same_run(tmp_path / "run", stored / "finished/lora")
-    config = eval.run_flags(tmp_path / "run")
-    assert {flag: config[flag.replace("-", "_")] for flag in own} == own
+# The runs on one file rest on defaults, which a later version may choose otherwise.
+ON_DEFAULTS = ("chats", "no-template", "workbook", "bert-photos")
 
 
-@pytest.mark.parametrize("case", [*CAUSAL, *MASKED])
-def test_the_releases_own_script_gives_its_run_on_todays_shared_code(stored, case, tmp_path):
-    name, argv = command(stored, case, tmp_path)
-    runpy.run_path(str(stored / "scripts" / f"{name}.py"))["main"](argv)
-    assert_same_run(tmp_path, stored / "finished" / case)
+@pytest.mark.parametrize(
+    "case", [c for c in FINISHED if c.startswith("bab7cce") and not c.endswith(ON_DEFAULTS)]
+)
+def test_a_copy_of_a_released_script_gives_its_run_on_todays_shared_code(stored, case, tmp_path):
+    name, argv = command(stored / case, tmp_path)
+    runpy.run_path(str(stored / "bab7cce/scripts" / f"{name}.py"))["main"](argv)
+    assert_same_run(tmp_path, stored / case)

@@ -1,22 +1,8 @@
-"""A module's public names, arguments and flags, as plain values."""
+"""A function's arguments and a script's flags, as plain values."""
 
 import argparse
-import ast
 import inspect
 from unittest import mock
-
-
-def defined_names(path):
-    """The public names that a file defines itself, at its top level."""
-    names = []
-    for node in ast.parse(path.read_bytes()).body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            names.append(node.name)
-        elif isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
-            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            parts = [part for target in targets for part in ast.walk(target)]
-            names += [part.id for part in parts if isinstance(part, ast.Name)]
-    return [name for name in dict.fromkeys(names) if not name.startswith("_")]
 
 
 def arguments(function):
@@ -71,7 +57,6 @@ def _flags_of(parser, prefix):
                 found[prefix + name] = {
                     "nargs": action.nargs,
                     "required": action.required,
-                    "default": action.default,
                     "choices": action.choices and list(action.choices),
                 }
     return found

@@ -1,64 +1,97 @@
-"""Record what release 0.1.0 (commit 8730a69) offers and stores, for test_release.py.
+"""Record what a release offers and stores, for test_release.py.
 
-    git worktree add ../release 8730a69
-    PYTHONPATH=../release:../release/tests python tests/release/record.py
+    git worktree add ../release bab7cce
+    PYTHONPATH=../release:../release/tests python tests/release/record.py bab7cce
 
-names.json and flags.json list its interface. stored.tar.xz holds its training scripts, two tiny
-models, their data, and what it made of each command in commands.json:
+flags.json lists the release's flags, and documented.json the commands and names in its docs.
+COMMIT.tar.xz holds its training scripts, tiny models, their data, and what it made of each command
+in commands.json:
 
-    finished/NAME    the run, less its picture
+    finished/NAME    the run, less its pictures
     half/NAME        the same run, interrupted one step after a checkpoint
     continued/NAME   the results, log and last learner of --continue-from with a third task
+    exported/NAME    the weights that export.py wrote
 
 Paths inside start with /stored, which the tests replace by the folder that they unpack into.
+8730a69.tar.xz has the same layout without the exports, and fewer commands.
 """
 
 import contextlib
 import importlib
 import inspect
 import json
+import pkgutil
+import re
 import shutil
+import sys
 import tarfile
 import tempfile
 from pathlib import Path
 from unittest import mock
 
 import interface
+import openpyxl
 import support
-from support import ROOT, script, script_path
+import torch
+import transformers
+from support import MLM_SCRIPTS, ROOT, SCRIPTS, SOURCES, script, script_path, toy_rows, write_rows
 
 import eval
+import export
 from analysis import compare
 
 HERE = Path(__file__).parent
+STEPS = "--batch-size 3 --lora-rank 2 --checkpoint-every 2"
 CAUSAL = (
-    "--model /stored/llama --data /stored/data --tasks copy:edit count:edit --batch-size 3"
-    " --max-answer-tokens 8 --lora-rank 2 --lr 0.02 --checkpoint-every 2"
+    f"--model /stored/llama --data /stored/data --tasks copy:edit count:edit {STEPS}"
+    " --max-answer-tokens 8 --lr 0.02"
 )
 MASKED = (
     "--model /stored/bert --max-captions 22 --held-out 9 --batch-size 7 --lr 0.002"
     " --checkpoint-every 2"
 )
+# These are also interrupted and, where they learn a stream of tasks, continued.
 COMMANDS = {
-    "lora": f"er {CAUSAL}",
+    "lora": f"er {CAUSAL} --replay-share 0.5 --balanced-memory",
     "two-learners": f"ilora {CAUSAL} --memory-fraction 0.5",
     "olora": f"olora {CAUSAL}",
     "whole-model": f"seq {CAUSAL} --lora-rank 0 --lr 0.002",
-    "soft-prompt": f"progressive_prompts {CAUSAL} --prompt-length 2",
-    "prompt-pool": f"l2p {CAUSAL} --pool-size 4 --prompt-length 2 --top 2",
+    "soft-prompt": f"progressive_prompts {CAUSAL} --prompt-length 4 --task-known --lr 0.2",
+    "prompt-pool": f"l2p {CAUSAL} --pool-size 4 --prompt-length 2 --top 2 --with-lora",
     "adapter-pool": f"routed_lora {CAUSAL}",
-    "gpm": f"gpm {CAUSAL} --energy 0.7",
-    "ewc": f"ewc {CAUSAL}",
+    "task-adapters": f"per_task {CAUSAL}",
+    "t5": f"ilora {CAUSAL} --model /stored/t5",
+    "4-bits": f"er {CAUSAL} --quantize nf4",
+    "self-replay": f"self_replay {CAUSAL} --samples 6 --sample-tokens 6",
+    "surprise": f"surprise_replay {CAUSAL} --memory-fraction 0.3",
+    "patience": f"seq {CAUSAL} --epochs 4 --eval-every 2 --patience 1 --lr 0.1",
+    "vision-tower": f"seq {CAUSAL} --model /stored/qwen",
+    # One file each, so that test rows are held out, and the settings that are not given.
+    "chats": f"ilora --model /stored/chat --chat-template --data /stored/chats.jsonl {STEPS}",
+    "no-template": f"er --model /stored/chat --data /stored/questions.jsonl {STEPS} --max-test 1",
+    "workbook": f"seq --model /stored/llama --data /stored/shares.xlsx {STEPS} --max-test 1",
     "bert": f"mlm {MASKED}",
     "bert-adapters": f"mlm_adapters {MASKED}",
     "bert-ilora": f"mlm_ilora {MASKED} --steps 4 --eval-every 1",
+    "bert-photos": f"mlm {MASKED} --captions /stored/photos.csv",
     "bert-glue": "glue --model /stored/finished/bert-adapters --data /stored/glue --tasks SST-2"
     " --batch-size 3 --epochs 1 --lr 0.002 --checkpoint-every 2",
 }
+EXPORTED = ["lora", "two-learners", "olora", "whole-model", "t5", "4-bits", "chats"]
+# Every other script has a finished run alone.
+USED = {command.split()[0] for command in COMMANDS.values()}
+FINISHED = {name: f"{name} {CAUSAL}" for name in SCRIPTS if name not in USED}
+FINISHED |= {name: f"{name} {MASKED}" for name in ["control", *MLM_SCRIPTS] if name not in USED}
+FINISHED["mlm_ewc"] += " --fisher-examples 4"
+SHOWN_WITHOUT_MODULE = [
+    "causal_lm.hidden_states", "causal_lm.input_moments", "causal_lm.learning_rate",
+    "causal_lm.micro_batches", "causal_lm.token_losses", "data_prep.answer_count",
+    "data_prep.bounded", "data_prep.draw_fraction", "data_prep.token_count",
+]  # fmt: skip
 
 
 def write_by_line(path, modules):
-    """JSON with one name or flag a line."""
+    """JSON with one flag a line."""
     blocks = []
     for module, entries in modules.items():
         lines = [f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in entries.items()]
@@ -67,35 +100,75 @@ def write_by_line(path, modules):
 
 
 def record_interface():
-    names, flags = {}, {}
-    for path in sorted({*ROOT.glob("*.py"), *ROOT.glob("*/*.py")} - {*ROOT.glob("tests/*.py")}):
-        dotted = ".".join(path.relative_to(ROOT).with_suffix("").parts)
-        module, names[dotted] = importlib.import_module(dotted), {}
-        for name in interface.defined_names(path):
-            value = getattr(module, name)
-            is_own = getattr(value, "__module__", None) == dotted
-            has_arguments = is_own and callable(value) and name != "InputError"
-            names[dotted][name] = interface.arguments(value) if has_arguments else None
-            for member, method in vars(value).items() if is_own and inspect.isclass(value) else []:
-                if inspect.isfunction(method) and not member.startswith("_"):
-                    names[dotted][f"{name}.{member}"] = interface.arguments(method)
-                elif isinstance(method, property) and not member.startswith("_"):
-                    names[dotted][f"{name}.{member}"] = None
-        if names[dotted].get("main"):
-            flags[dotted] = interface.flags(module.main)
-    write_by_line(HERE / "names.json", names)
+    flags = {}
+    for path in SOURCES:
+        if b"eval.launch(main)" in path.read_bytes() or path.name == "eval.py":
+            dotted = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+            flags[dotted] = interface.flags(importlib.import_module(dotted).main)
+    flags["data_prep"] = interface.flags(importlib.import_module("data_tools.commands").main)
     write_by_line(HERE / "flags.json", flags)
 
+    pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "examples/tutorial.ipynb"]
+    text = "\n".join(page.read_text("utf-8") for page in pages).replace("\\\n", "")
+    commands = re.findall(r"(?:python|torchrun)[^`|\n]*? ([\w/]+\.py[^`#|\n]*)", text)
+    qualified, names = re.findall(r"\b(?:data_prep|causal_lm|eval)\.(?!py|jsonl)\w+", text), {}
+    for name in sorted({*qualified, *SHOWN_WITHOUT_MODULE}):
+        value = pkgutil.resolve_name(name)
+        names[name] = interface.arguments(value) if inspect.isfunction(value) else None
+    commands = sorted({" ".join(command.split()) for command in commands})
+    documented = {"commands": commands, "names": names}
+    (HERE / "documented.json").write_text(json.dumps(documented, indent=1) + "\n")
 
-def make_inputs(folder):
+
+def make_models(folder):
     support._SIZES.update(hidden_size=16, num_attention_heads=2)
     support.FAMILIES["llama"].update(support._SIZES, intermediate_size=24, num_key_value_heads=1)
-    support.make_model("llama", folder / "llama", speaks="abcd1234")
+    for name, family in {"llama": "llama", "chat": "llama", "t5": "t5"}.items():
+        support.make_model(family, folder / name, speaks="abcd1234</s>")
+    tokenizer = support.make_tokenizer()
+    tokenizer.save_pretrained(folder / "qwen")
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    tokenizer.save_pretrained(folder / "chat")
     support.make_encoder("bert", folder / "bert", dropout=0)
+
+    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0}
+    text = support.FAMILIES["llama"] | {"vocab_size": 264, "head_dim": 16, "eos_token_id": 1}
+    text |= {"rope_parameters": rope | {"mrope_section": [3, 3, 2]}, "initializer_range": 0.2}
+    text |= {"layer_types": ["linear_attention", "full_attention"]}
+    text |= {"linear_key_head_dim": 4, "linear_value_head_dim": 4}
+    text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+    tower = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2}
+    tower |= {"out_hidden_size": 16, "patch_size": 2, "num_position_embeddings": 4}
+    torch.manual_seed(0)
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=tower)
+    model = transformers.Qwen3_5ForConditionalGeneration(config)
+    model.lm_head.weight.data[list(set(range(264)) - set(tokenizer.encode("abcd1234")[1:]))] = 0
+    model.save_pretrained(folder / "qwen")
+
+
+def make_data(folder):
     for task in ("copy", "count", "reverse"):
-        rows = support.toy_rows(task, 16)
-        support.write_rows(folder / "data" / task / "train.jsonl", rows[:12])
-        support.write_rows(folder / "data" / task / "test.jsonl", rows[12:])
+        rows = toy_rows(task, 16)
+        write_rows(folder / "data" / task / "train.jsonl", rows[:12])
+        write_rows(folder / "data" / task / "test.jsonl", rows[12:])
+    rows, chats, book = toy_rows("copy", 20), [], openpyxl.Workbook()
+    book.active.append(["prompt", "answer"])
+    for n, row in enumerate(rows):
+        turns = [("user", "hi"), ("assistant", "ab"), ("user", row["prompt"])]
+        messages = [{"role": role, "content": content} for role, content in turns]
+        messages[1]["weight"] = n % 2
+        chats.append({"messages": [*messages, {"role": "assistant", "content": row["answer"]}]})
+        book.active.append([row["prompt"], n / 100])
+        book.active.cell(n + 2, 2).number_format = "0%"
+    write_rows(folder / "chats.jsonl", chats)
+    book.save(folder / "shares.xlsx")
+    questions = [{"question": r["prompt"], "sentence": "a b", "label": r["answer"]} for r in rows]
+    write_rows(folder / "questions.jsonl", questions)
+    captions = [f"{n // 2}.jpg,{text}\n" for n, text in enumerate(support.demo.captions()[:40])]
+    (folder / "photos.csv").write_text("photo,caption\n" + "".join(captions))
     (folder / "glue/SST-2").mkdir(parents=True)
     for split, numbers in {"train": range(12), "dev": range(12, 20)}.items():
         lines = [f"a {('bad', 'good')[n % 2]} film {n}\t{n % 2}\n" for n in numbers]
@@ -104,26 +177,28 @@ def make_inputs(folder):
 
 def interrupted(main, argv):
     """Stop after the third step of the last task."""
-    log_step = eval.log_step
+    end_step = eval.end_step
 
-    def log_then_stop(run, task, step, terms):
-        log_step(run, task, step, terms)
-        if step == 2 and task != "copy":
+    def end_then_stop(run, **terms):
+        end_step(run, **terms)
+        if run._step == 2 and run._task != "copy":
             raise KeyboardInterrupt
 
-    with mock.patch.object(eval, "log_step", log_then_stop), contextlib.suppress(KeyboardInterrupt):
+    with mock.patch.object(eval, "end_step", end_then_stop), contextlib.suppress(KeyboardInterrupt):
         main(argv)
 
 
 def record_runs(folder):
     (folder / "scripts").mkdir()
-    for case, command in COMMANDS.items():
+    for case, command in (COMMANDS | FINISHED).items():
         name, *argv = command.replace("/stored", str(folder)).split()
         main, finished = script(name).main, folder / "finished" / case
         shutil.copy(script_path(name), folder / "scripts")
         main([*argv, "--out", str(finished)])
+        if case in FINISHED:
+            continue
         interrupted(main, [*argv, "--out", str(folder / "half" / case)])
-        if not case.startswith("bert"):
+        if "count:edit" in argv:
             scores = support.results(finished)
             assert scores["R"][-1] != scores["zero_shot"], f"{case}: no test could tell them apart"
             out = folder / "continued" / case
@@ -131,13 +206,15 @@ def record_runs(folder):
             (out / "checkpoint.pt").unlink()
             for path in out.glob("adapters/[12]-*"):
                 shutil.rmtree(path)
-    runs = [str(folder / "finished" / case) for case in COMMANDS if not case.startswith("bert")]
+        if case in EXPORTED:
+            export.main([str(finished), "--out", str(folder / "exported" / case)])
+    runs = [str(folder / "finished" / case) for case in ("lora", "two-learners", "olora", "ewc")]
     compare.main([*runs, "--out", str(folder / "compared")])
-    (folder / "commands.json").write_text(json.dumps(COMMANDS, indent=2))
+    (folder / "commands.json").write_text(json.dumps(COMMANDS | FINISHED, indent=2))
 
 
-def pack(folder):
-    with tarfile.open(HERE / "stored.tar.xz", "w:xz") as archive:
+def pack(folder, commit):
+    with tarfile.open(HERE / f"{commit}.tar.xz", "w:xz") as archive:
         for path in sorted(folder.rglob("*"), key=lambda path: (path.name, path)):
             if path.is_file() and path.suffix != ".png":
                 if path.suffix in (".json", ".md"):
@@ -150,9 +227,11 @@ def pack(folder):
 
 
 if __name__ == "__main__":
-    assert not (ROOT / "ilora_core").exists(), "put the release on PYTHONPATH"
+    assert ROOT not in HERE.parents, "put the release on PYTHONPATH"
+    support.cut_overheads()
     record_interface()
     with tempfile.TemporaryDirectory() as scratch:
-        make_inputs(Path(scratch))
+        make_models(Path(scratch))
+        make_data(Path(scratch))
         record_runs(Path(scratch))
-        pack(Path(scratch))
+        pack(Path(scratch), sys.argv[1])
