@@ -1,4 +1,4 @@
-"""The front door to the model: its flags, and all that a script does with a language model.
+"""All that a script does with a language model, and the flags for it.
 
 The model is causal, like Llama, or an encoder-decoder, like T5. A script loads it, adds LoRA, and
 sees the trainable weights as one vector θ. The code is in ilora_core/model/; in reading order:
@@ -6,52 +6,54 @@ sees the trainable weights as one vector θ. The code is in ilora_core/model/; i
     weights.py     θ and its gradient    lora_targets, flatten_trainable, weights_swapped
     forward.py     a micro-batch's pass  answer_loss, answer_logits, hidden_states
     learners.py    what gets scored      Learner, soft prompts, pools
-    saving.py      learners as folders   save_adapter, load_saved_learner
-    loading.py     the frozen model      load_base_model, in 32, 16 or 4 bits
-    decoding.py    text from prompts     generate, sample
+    saving.py      learners as folders   save_adapter
+    loading.py     the frozen model      in 32, 16 or 4 bits
+    decoding.py    text from prompts     greedily, or by sampling
 
-Some methods and analyses need more:
+Some methods need more:
 
-    pairs.py       frozen LoRA pairs beside the one that trains
-    passes.py      passes outside a training step, such as for the moments of a layer's inputs
-    divergence.py  the KL between two models; sampling.py, a model's own text as examples
-    stock.py       a learner as a stock Transformers model, for export
+    pairs.py        frozen LoRA pairs beside the one that trains
+    activations.py  forward passes outside a training step, such as for a layer's inputs
+    divergence.py   the KL between two models
+    sampling.py     a model's own text, as examples
 
-The rest makes all that fast, and makes it fit:
-
-    packing.py     the fast path: sequence packing with a shared prefix (see docs/speed.md)
-    padded.py      the padded path, in stock Transformers calls, for any other model
-    cache.py       keys and values for decoding; inputs.py, tokens on their way to the device
-    kernels.py     optional faster layers, and --compile; cuda_graphs.py, its decoding
-    memory.py      the micro-batch that fits (see docs/hardware.md); sharding.py, --shard
-    tokenizer.py, adapters.py, checks.py    the parts of loading, and what it refuses
-
-`backward_into` sums a step's gradient over micro-batches, by ilora_core/run/gradients.py.
+A reader may skip the rest: it makes all that fast (fast/), and makes it fit in memory.
 """
 
-from __future__ import annotations
-
 import argparse
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 if not find_spec("ilora_core"):
     raise SystemExit("error: ilora_core/ is missing; copy it beside this file, or install ilora")
 
-from ilora_core.data.added_flags import note_shared_flags
-from ilora_core.data.cli import InputError, bounded, loading, say
-from ilora_core.data.examples import Example, HasIds, Task, answer_count
-from ilora_core.model.decoding import generate, prefixed_batches, sample
+import ilora_core.model.tokenizer
+from ilora_core.cli import InputError, bounded, say
+from ilora_core.data.examples import Example, Task, answer_count
+from ilora_core.model import learners
+from ilora_core.model.activations import (
+    basis_bytes,
+    in_float64,
+    input_moments,
+    map_examples,
+    moment_groups,
+    named_input_moments,
+)
+from ilora_core.model.checks import check_end_token
+from ilora_core.model.decoding import Settled
 from ilora_core.model.divergence import kl_divergence
 from ilora_core.model.forward import answer_logits, answer_loss, hidden_states, token_losses
 from ilora_core.model.learners import (
     AdapterPool,
-    Learner,
     Predict,
     PromptPool,
     TaskAdapters,
@@ -60,9 +62,8 @@ from ilora_core.model.learners import (
     with_pool_prompts,
     with_soft_prompt,
 )
-from ilora_core.model.loading import load_base_model, load_model, prepare
-from ilora_core.model.memory import micro_batch_tokens, reserve_memory, token_budget
-from ilora_core.model.packing import Prefix, is_fast, use_fast_path
+from ilora_core.model.loading import load_model
+from ilora_core.model.memory import device_memory, reserve_memory, token_budget
 from ilora_core.model.pairs import (
     add_earlier,
     all_pairs,
@@ -71,26 +72,16 @@ from ilora_core.model.pairs import (
     no_pairs,
     save_pairs,
 )
-from ilora_core.model.passes import (
-    basis_bytes,
-    in_float64,
-    input_moments,
-    map_examples,
-    moment_groups,
-    named_input_moments,
-)
 from ilora_core.model.sampling import own_samples, prompt_examples, saved_samples
 from ilora_core.model.saving import (
-    load_learner,
-    load_saved_learner,
-    read_tensors,
+    read_learner,
     save_adapter,
     save_adapter_pool,
     save_pool,
     save_prompt,
     save_task_adapters,
 )
-from ilora_core.model.tokenizer import load_tokenizer
+from ilora_core.model.setup import Setup
 from ilora_core.model.weights import (
     Model,
     flatten_trainable,
@@ -98,28 +89,19 @@ from ilora_core.model.weights import (
     make_trainable,
     weights_swapped,
 )
-from ilora_core.run.gradients import (
-    Backward,
-    backward,
-    learning_rate,
-    micro_batches,
-    scaled_backward,
-)
-from ilora_core.run.processes import default_dtype, device
+from ilora_core.run.gradients import Backward, add_gradient, micro_batches
+from ilora_core.run.processes import default_dtype, device, world_size
 
 __all__ = [
-    "AdapterPool", "Backward", "Example", "HasIds", "InputError", "Learner", "Model", "Predict",
-    "Prefix", "PromptPool", "Task", "TaskAdapters", "add_earlier", "add_flags", "add_gradient",
-    "all_pairs", "answer_logits", "answer_loss", "backward_into", "basis_bytes", "bounded",
-    "device", "flatten_trainable", "generate", "hidden_states", "in_float64", "input_moments",
-    "is_fast", "kl_divergence", "learning_rate", "load_base_model", "load_learner", "load_model",
-    "load_saved_learner", "load_tokenizer", "loading", "lora_layers", "lora_matrices",
+    "AdapterPool", "Learner", "Model", "PromptPool", "TaskAdapters", "add_earlier", "add_flags",
+    "add_gradient", "all_pairs", "answer_logits", "answer_loss", "backward_into", "basis_bytes",
+    "flatten_trainable", "hidden_states", "in_float64", "input_moments", "kl_divergence",
+    "learning_rate", "load_base_model", "load_tokenizer", "lora_layers", "lora_matrices",
     "lora_targets", "make_trainable", "map_examples", "mean_loss", "micro_batch_tokens",
     "micro_batches", "moment_groups", "named_input_moments", "no_pairs", "own_samples",
-    "prefixed_batches", "prepare", "prompt_examples", "prompt_features", "random_embeddings",
-    "read_tensors", "reserve_memory", "sample", "save_adapter", "save_adapter_pool", "save_pairs",
-    "save_pool", "save_prompt", "save_task_adapters", "saved_samples", "say", "token_budget",
-    "token_losses", "use_fast_path", "weights_swapped", "with_pool_prompts", "with_soft_prompt",
+    "prompt_examples", "prompt_features", "random_embeddings", "reserve_memory", "save_adapter",
+    "save_adapter_pool", "save_pairs", "save_pool", "save_prompt", "save_task_adapters",
+    "saved_samples", "token_losses", "weights_swapped", "with_pool_prompts", "with_soft_prompt",
 ]  # fmt: skip
 
 
@@ -148,29 +130,113 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--warmup", type=bounded(float, 0, 1), default=0.2, help="share of each task's steps")
     schedules = ["constant", "linear", "cosine"]
     add("--schedule", choices=schedules, default="constant", help="after the warm-up")
-    # Runs of format 1 lack this key, and so go on computing in float32 where they train the base.
-    parser.set_defaults(mixed_precision=True)
-    note_shared_flags(parser)
+    parser.set_defaults(mixed_precision=True)  # no flag changes it, but a stored run keeps its own
 
 
-def add_gradient(
-    model: Model,
-    grad: Tensor,
-    max_tokens: int,
-    loss_of: Callable[[list[Example]], Tensor],
-    examples: Sequence[Example],
-    count: int,
-    weight: float = 1.0,
-) -> Tensor:
-    """Add the gradient of weight · loss / count to `grad`, with loss scaling in float16."""
-    dtypes = getattr(model, "dtype", None), getattr(model, "autocast_dtype", None)
-    accumulate = scaled_backward if torch.float16 in dtypes else backward
-    return accumulate(max_tokens, grad, loss_of, examples, count, weight)
+def model_setup(args: argparse.Namespace) -> Setup:
+    return Setup(
+        args.model,
+        device(args.device),
+        args.dtype,
+        args.quantize,
+        args.shard,
+        args.compile,
+        args.gradient_checkpointing,
+        trains_all_weights=args.lora_rank == 0,
+        mixed_precision=args.mixed_precision,
+    )
+
+
+def load_tokenizer(args: argparse.Namespace, folder: Path | None = None) -> PreTrainedTokenizerBase:
+    """The tokenizer of --model, or that of --init-adapter or a saved `folder` if it adds tokens."""
+    adapter = folder or args.init_adapter
+    return ilora_core.model.tokenizer.load_tokenizer(args.model, args.chat_template, adapter)
+
+
+def load_base_model(args: argparse.Namespace, tasks: Sequence[Task], soft_tokens: int = 0) -> Model:
+    """The frozen base model, with any --init-adapter, on this process's device. Dropout is off.
+
+    `soft_tokens` is the room that the method needs before each prompt.
+    """
+    _check_flags(args, soft_tokens)
+    setup, targets = model_setup(args), args.lora_targets or []
+    model = load_model(
+        setup, tasks, args.max_answer_tokens, soft_tokens, args.init_adapter, targets
+    )
+    head = model.get_output_embeddings()
+    trains_head = args.lora_rank == 0 or "lm_head" in targets
+    trains_head |= any(weight.requires_grad for weight in head.parameters())
+    if args.chat_template and not trains_head:
+        check_end_token(head.weight, load_tokenizer(args), args.model)
+    return model
+
+
+def _check_flags(args: argparse.Namespace, soft_tokens: int) -> None:
+    if soft_tokens and (args.lora_rank == 0 or args.init_adapter or args.already_learned):
+        flags = "--lora-rank 0, --init-adapter and --already-learned"
+        raise InputError(f"a prompt method trains no weights and has no memory; leave out {flags}")
+    if args.init_adapter and args.lora_rank == 0:
+        raise InputError("--init-adapter trains that adapter alone; leave out --lora-rank 0")
+    if args.quantize and args.shard:
+        raise InputError("--shard cannot split 4-bit weights; leave out --shard or --quantize")
+    if args.lora_rank == 0 and (args.quantize or args.shard):
+        flag = "--quantize" if args.quantize else "--shard"
+        raise InputError(f"{flag} is for frozen weights; leave out --lora-rank 0 or {flag}")
+    if args.shard and world_size() == 1:
+        say("--shard has no effect on one process; start several with torchrun --nproc-per-node")
+    if args.lora_targets and (args.init_adapter or args.lora_rank == 0):
+        say("--lora-targets has no effect with --init-adapter or --lora-rank 0")
+
+
+class Learner(learners.Learner):
+    def predictor(self, tokenizer: PreTrainedTokenizerBase, args: argparse.Namespace) -> Predict:
+        """`predict(examples)`, which yields each example's index and the learner's answer to it."""
+        limits = args.max_answer_tokens, micro_batch_tokens(self.model, args)
+
+        def predict(
+            examples: Sequence[Example], settled: Settled = None
+        ) -> Iterator[tuple[int, str]]:
+            return self.predict(tokenizer, *limits, examples, None if args.full_text else settled)
+
+        return predict
+
+
+def load_saved_learner(
+    args: argparse.Namespace, tasks: Sequence[Task], folder: Path | None
+) -> Learner:
+    """The learner in a folder, whatever method saved it, or else the model that a run starts as."""
+    setup = model_setup(args)
+    if folder is None:
+        return Learner(load_model(setup, tasks, args.max_answer_tokens, adapter=args.init_adapter))
+    if (folder / "config.json").exists():  # a whole model
+        return Learner(load_model(replace(setup, name=str(folder)), tasks, args.max_answer_tokens))
+    load = partial(load_model, setup, tasks, args.max_answer_tokens)
+    return Learner(**vars(read_learner(folder, load, setup.device)))
+
+
+def micro_batch_tokens(model: Model, args: argparse.Namespace) -> int:
+    """--micro-batch-tokens, or else what fits this device."""
+    setup = model_setup(args)
+    most = 2048 if setup.device.type == "cpu" else 8192  # more gains no speed
+    return args.micro_batch_tokens or token_budget(model, setup, device_memory(setup.device), most)
 
 
 def backward_into(grad: Tensor, model: Model, args: argparse.Namespace) -> Backward:
     """`backward(loss_of, examples, count, weight=1)`, which adds to `grad` in micro-batches."""
     return partial(add_gradient, model, grad, micro_batch_tokens(model, args))
+
+
+def learning_rate(args: argparse.Namespace, step: int, steps: int) -> float:
+    """A linear rise to --lr, then constant, or a fall that reaches zero after the end."""
+    rising = round(args.warmup * steps)
+    if step < rising:
+        return args.lr * (step + 1) / rising
+    left = (steps - step) / (steps - rising)
+    if args.schedule == "linear":
+        return args.lr * left
+    if args.schedule == "cosine":
+        return args.lr * (1 - math.cos(math.pi * left)) / 2
+    return args.lr
 
 
 @torch.no_grad()

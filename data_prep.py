@@ -4,6 +4,8 @@
     python data_prep.py demo --out DIR             write the generated demo stream, as a model
     python data_prep.py download NAME --out DIR    fetch a published data set
     python data_prep.py paper --trace DIR --medmcqa FILE --jecqa FILE --out DIR
+    python data_prep.py olora --benchmark DIR --out DIR
+    python data_prep.py superni --superni DIR --out DIR
     python data_prep.py titles --olora DIR --out DIR
 
 --data is one file, or a folder with one folder per task, each with `train` and perhaps `test` and
@@ -13,28 +15,23 @@
 from __future__ import annotations
 
 import argparse
+import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 if not find_spec("ilora_core"):
     raise SystemExit("error: ilora_core/ is missing; copy it beside this file, or install ilora")
 
-from ilora_core.data.added_flags import note_shared_flags
-from ilora_core.data.answers import (
-    KNOWN_METRICS,
-    METRIC_NAMES,
-    infer_metric,
-    settled_text,
-    stated_letter,
-)
-from ilora_core.data.cli import FlagParser, InputError, bounded, say
+import ilora_core.data.tasks
+import ilora_core.data.tokens
+from ilora_core.cli import FlagParser, InputError, bounded, run_command, say
+from ilora_core.data.check import describe_tasks, shown_texts, shown_tokens
 from ilora_core.data.demo import demo_stream
-from ilora_core.data.encoding import cut_middle, encode, start_tokens
 from ilora_core.data.examples import (
     Example,
-    HasIds,
     Seed,
     Task,
     answer_count,
@@ -45,33 +42,22 @@ from ilora_core.data.examples import (
     replay_count,
     step_count,
     token_count,
+    with_replay,
 )
-from ilora_core.data.fields import add_field_flags, read_examples
-from ilora_core.data.layouts import ANSWER_FIELDS, PROMPT_FIELDS
-from ilora_core.data.splits import split_files
-from ilora_core.data.tables import (
-    MAX_ROW_CHARACTERS,
-    MAX_ROW_DEPTH,
-    Row,
-    json_rows,
-    read_matrix,
-    read_records,
-    read_rows,
-    read_text,
-    text_field,
-)
-from ilora_core.data.tasks import read_tasks, task_name
-from ilora_core.data.tokens import encode_prompts, tokenize
+from ilora_core.data.layouts import named_fields
+from ilora_core.data.tables import json_rows, read_rows, read_text
+from ilora_core.data.tasks import Sampling
+from ilora_core.data.tokens import TokenRules
+from ilora_core.datasets import download, streams, titles
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 __all__ = [
-    "ANSWER_FIELDS", "Example", "FlagParser", "HasIds", "InputError", "KNOWN_METRICS",
-    "MAX_ROW_CHARACTERS", "MAX_ROW_DEPTH", "METRIC_NAMES", "PROMPT_FIELDS", "Row", "Seed", "Task",
-    "add_field_flags", "add_flags", "answer_count", "batch_at", "bounded", "cut_middle",
-    "demo_stream", "draw", "draw_fraction", "encode", "infer_metric", "json_rows", "read_examples",
-    "read_matrix", "read_records", "read_rows", "read_tasks", "read_text", "say", "settled_text",
-    "split_files", "start_tokens", "stated_letter", "step_count", "task_name", "text_field",
-    "token_count", "tokenize",
-    "draw_balanced", "replay_count", "warn_if_nothing_to_replay", "encode_prompts",
+    "Example", "FlagParser", "InputError", "Seed", "Task", "add_flags", "answer_count", "batch_at",
+    "bounded", "draw", "draw_balanced", "draw_fraction", "json_rows", "read_rows", "read_tasks",
+    "read_text", "replay_count", "say", "step_count", "token_count", "tokenize",
+    "warn_if_nothing_to_replay", "with_replay",
 ]  # fmt: skip
 
 
@@ -82,25 +68,58 @@ def _epochs(text: str) -> int | list[int]:
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("data").add_argument
-    count, natural = bounded(int, 1), bounded(int, 0)
+    count = bounded(int, 1)
     add("--data", metavar="PATH", help="a file, or one folder per task (default: the demo stream)")
     add("--tasks", nargs="+", metavar="NAME[:METRIC]", help="in order (default: all, by name)")
     add("--already-learned", nargs="+", metavar="NAME", help="score and remember, but do not train")
-    add_field_flags(add)
-    add("--chat-template", action="store_true", help="wrap prompts in the model's own template")
-    add(
-        "--train-turns", choices=["all", "last"], default="all", help="a chat's answers to train on"
-    )
+    _add_reading_flags(add)
     add("--split", choices=["test", "eval"], default="test", help="score on this; tune on eval")
     add("--max-train", type=count, help="training examples per task (default: all)")
     add("--max-test", type=count, help="scored examples per task (default: all)")
-    add("--max-prompt-tokens", type=bounded(int, 2), default=512, help="longer ones are cut")
-    add("--max-answer-tokens", type=count, help="trained or decoded (default: 128; 8 in the demo)")
-    add("--data-seed", type=natural, default=0, help="picks samples and hold-outs")
-    add("--seed", type=natural, default=0, help="picks first weights, batches and memory")
+    add("--seed", type=bounded(int, 0), default=0, help="picks first weights, batches and memory")
     add("--epochs", type=_epochs, default=1, help="passes: one number, or one a task, as in 5,3,7")
     add("--batch-size", type=count, default=8, help="examples a step, over all processes")
-    note_shared_flags(parser)
+    add("--eval-every", type=count, metavar="N", help="log the validation loss every N steps")
+    add("--patience", type=count, metavar="N", help="end a task after N of those with no new best")
+    parser.set_defaults(reader=2)  # how files are read; a stored run keeps its own
+
+
+def add_field_flags(add: Callable[..., object]) -> None:
+    joined = "joined by line breaks; +NAME adds a field to those found (default: found by name)"
+    add("--prompt-field", nargs="+", metavar="NAME", help=joined)
+    add("--answer-field", metavar="NAME", help="(default: found by its name)")
+
+
+def _add_reading_flags(add: Callable[..., object]) -> None:
+    """The flags that decide which tokens a file gives, for a run and for `check`."""
+    add_field_flags(add)
+    add("--chat-template", action="store_true", help="wrap prompts in the model's own template")
+    add("--train-turns", choices=["all", "last"], default="all", help="a chat's answers to train")
+    add("--max-prompt-tokens", type=bounded(int, 2), default=512, help="longer ones are cut")
+    decoded = "trained or decoded (default: 128; 8 in the demo)"
+    add("--max-answer-tokens", type=bounded(int, 1), help=decoded)
+    add("--data-seed", type=bounded(int, 0), default=0, help="picks samples and hold-outs")
+
+
+def read_tasks(args: argparse.Namespace) -> list[Task]:
+    """The tasks that the flags name, in order, sampled but not yet tokenised."""
+    return ilora_core.data.tasks.read_tasks(
+        Path(args.data) if args.data else None,
+        args.tasks,
+        args.already_learned or [],
+        args.epochs,
+        named_fields(args.prompt_field, args.answer_field),
+        Sampling(args.split, args.max_train, args.max_test, args.data_seed, bool(args.eval_every)),
+    )
+
+
+def tokenize(
+    tasks: Sequence[Task], tokenizer: PreTrainedTokenizerBase, args: argparse.Namespace
+) -> list[Task]:
+    """Fill in each example's tokens, cut to the flags' limits."""
+    limits = args.max_prompt_tokens, args.max_answer_tokens or 128
+    rules = TokenRules(args.chat_template, args.train_turns, *limits, args.data_seed)
+    return ilora_core.data.tokens.tokenize(tasks, tokenizer, rules)
 
 
 def warn_if_nothing_to_replay(tasks: Sequence[Task], memory_fraction: float) -> None:
@@ -111,15 +130,98 @@ def warn_if_nothing_to_replay(tasks: Sequence[Task], memory_fraction: float) -> 
     say(f"Nothing to replay: {cause}, so no old example guards the model. {fix}")
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    from data_tools import commands
+# The commands
 
-    commands.main(argv)
+
+def _parse_command(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = FlagParser(__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str, writes: bool = True) -> Callable[..., argparse.Action]:
+        add = commands.add_parser(name, help=summary, description=summary).add_argument
+        if writes:
+            add("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+        return add
+
+    add = command("check", "print what a run would read", writes=False)
+    add("--data", required=True, metavar="PATH", help="a file, or one folder per task")
+    add("--tasks", nargs="+", metavar="NAME[:METRIC]", help="(default: all)")
+    shown = "examples of each task"
+    add("--show", type=bounded(int, 0), nargs="?", const=1, default=1, metavar="N", help=shown)
+    add("--model", help="also show this model's tokens, with the trained ones marked")
+    _add_reading_flags(add)
+    command("demo", "write the generated demo stream")
+    add = command("download", "fetch a data set from its publisher")
+    add("name", type=str.lower, choices=[*download.SOURCES, *download.BY_HAND])
+    add("--mirror", metavar="URL", help="fetch HOST/PATH from URL/HOST/PATH instead")
+    paper = command("paper", "build the I-LoRA paper's eight tasks")
+    paper("--trace", type=Path, required=True, metavar="DIR", help="with TRACE's task folders")
+    paper("--medmcqa", type=Path, nargs="+", required=True, metavar="FILE", help="labelled rows")
+    paper("--jecqa", type=Path, nargs="+", required=True, metavar="FILE", help="labelled rows")
+    paper("--cop-base", type=int, choices=[0, 1], help="MedMCQA's number for A (default: found)")
+    olora = command("olora", "build O-LoRA's tasks, up to 15, from its own files")
+    olora("--benchmark", type=Path, required=True, metavar="DIR", help="its CL_Benchmark folder")
+    olora("--name-dataset", action="store_true", help="in each prompt, as O-LoRA's own code does")
+    superni = command("superni", "build SuperNI's tasks with SAPT's prompt")
+    superni("--superni", type=Path, required=True, metavar="DIR", help="with a folder per task")
+    for add in (paper, olora, superni):
+        add("--max-train", type=bounded(int, 1), default=5000, help="examples per task")
+        add("--max-test", type=bounded(int, 1), default=500, help="per task, and as many for eval")
+        add("--data-seed", "--seed", type=bounded(int, 0), default=0, help="picks the samples")
+    add = command("titles", "cut O-LoRA's four tasks down to titles, for a CPU")
+    add("--olora", type=Path, required=True, metavar="DIR", help="with prompts and answers")
+    add("--data-seed", "--seed", type=bounded(int, 0), default=0, help="picks the eval split")
+    return parser.parse_args(argv)
+
+
+def _check(args: argparse.Namespace) -> dict[str, dict[str, object]]:
+    if args.chat_template and not args.model:
+        raise InputError("--chat-template needs the model whose template it is; pass --model")
+    fields, report, tasks = named_fields(args.prompt_field, args.answer_field), {}, []
+    for task, facts in describe_tasks(Path(args.data), args.tasks, fields, args.data_seed):
+        report[task.name] = facts | {"examples": [*map(shown_texts, task.train[: args.show])]}
+        tasks.append(task)
+    if args.model:
+        from ilora_core.model.tokenizer import load_tokenizer  # slow to import
+
+        tokenizer = load_tokenizer(args.model, args.chat_template)
+        for task in tokenize(tasks, tokenizer, args):
+            shown = [shown_texts(e) | shown_tokens(e, tokenizer) for e in task.train[: args.show]]
+            report[task.name]["examples"] = shown
+    return report
+
+
+def _build_stream(args: argparse.Namespace) -> dict[str, streams.Splits]:
+    if args.command == "demo":
+        return demo_stream()
+    if args.command == "titles":
+        return titles.build(args.olora, args.data_seed)
+    sizes = streams.Sizes(args.max_train, args.max_test, args.data_seed)
+    if args.command == "paper":
+        return streams.paper(args.trace, args.medmcqa, args.jecqa, args.cop_base, sizes)
+    if args.command == "olora":
+        return streams.olora(args.benchmark, args.name_dataset, sizes)
+    return streams.superni(args.superni, sizes)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parse_command(argv)
+    if args.command == "check":
+        readable = "utf" in (sys.stdout.encoding or "utf-8").lower()
+        print(json.dumps(_check(args), indent=2, ensure_ascii=not readable))
+        return
+    if args.out.exists() and (args.out.is_file() or any(args.out.iterdir())):
+        raise InputError(f"--out {args.out} is not empty; choose a new folder")
+    if args.command == "download":
+        download.fetch(args.name, args.out, args.mirror)
+        return
+    stream = _build_stream(args)
+    streams.write(stream, args.out)
+    kind = "generated demo" if args.command == "demo" else args.command
+    print(f"Wrote the {kind} stream. Use it with: --data {args.out} --tasks", *stream)
+    if args.command == "olora" and not args.name_dataset:
+        print("No prompt names its data set. O-LoRA's published ones do: see --name-dataset.")
 
 
 if __name__ == "__main__":
-    if not Path(__file__).with_name("data_tools").is_dir():
-        sys.exit("error: these commands need the data_tools folder; copy it beside this file")
-    from data_tools.commands import launch
-
-    launch()
+    run_command(main, "--out is as it was")

@@ -8,8 +8,6 @@ Each prints JSON. docs/scores.md defines the metrics. Scripts also reach the run
 file: its code is in ilora_core/run, and docs/runs.md describes it.
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import re
@@ -24,88 +22,98 @@ if not find_spec("ilora_core"):
     raise SystemExit("error: ilora_core/ is missing; copy it beside this file, or install ilora")
 
 import data_prep
-from ilora_core.data.answers import settled_text
-from ilora_core.data.cli import FlagParser, InputError, bounded, say, show
-from ilora_core.data.examples import Example, Task
-from ilora_core.data.metrics import choice, edit, exact, rouge_l, sari, score
-from ilora_core.data.tables import Row, read_records, text_field
-from ilora_core.data.tasks import task_name
-from ilora_core.data.writing import table_lines
-from ilora_core.run.config import FORMAT, FREE_FLAGS, model_digest, run_flags
-from ilora_core.run.folder import (
-    Run,
-    begin,
-    finish_with,
-    last_learner,
-    open_folder,
-    open_run,
-    release,
-    save_learner,
-    track,
-)
+from ilora_core.cli import FlagParser, Flags, InputError, bounded, say, show
+from ilora_core.data.examples import Task
+from ilora_core.data.tables import Row, read_matrix, read_records, text_field
+from ilora_core.run import folder as run_folder
+from ilora_core.run.config import is_same_content, model_digest, read_config
+from ilora_core.run.folder import Run, begin, finish_with, last_learner, save_learner, track
 from ilora_core.run.launcher import launch
+from ilora_core.run.migration import FORMAT
+from ilora_core.run.presets import PRESETS
 from ilora_core.run.processes import gather, progress, rank, start_processes, world_size
-from ilora_core.run.report import (
-    MEASURES,
-    Results,
-    Scores,
-    draw_scores,
-    drawable,
-    print_results,
-    write_pictures,
-)
-from ilora_core.run.settings import (
-    PAPER,
-    add_flags,
-    add_folder_flags,
-    parse_flags,
-    resolve_flags,
-    tasks_if_present,
-    with_metrics,
-)
-from ilora_core.run.steps import (
-    Terms,
-    end_step,
-    is_already_learned,
-    log_step,
-    restore_weights,
-    resume_task,
-    save_checkpoint,
-    steps_left,
-)
+from ilora_core.run.report import MEASURES, Results, Scores, print_results, write_pictures
+from ilora_core.run.settings import continual_settings, tasks_if_present, with_metrics
+from ilora_core.run.steps import Terms, end_step, is_already_learned, restore_weights, resume_task
 from ilora_core.run.storage import (
     broadcast_file,
     broadcast_json,
-    lock,
-    unlock,
     write_json,
     write_once,
     write_text,
-    write_whole,
 )
+from ilora_core.scoring.answers import METRIC_NAMES, complete_answer
+from ilora_core.scoring.metrics import score
 
 __all__ = [
-    "Example", "FORMAT", "FREE_FLAGS", "FlagParser", "InputError", "Matrix", "PAPER", "Run", "Task",
-    "Terms", "add_flags", "add_folder_flags", "begin", "bounded", "choice", "draw_scores",
-    "drawable", "edit", "exact", "finish", "finish_with", "gather", "launch", "lock", "log_step",
-    "main", "model_digest", "open_folder", "open_run", "parse_flags", "predict_task", "progress",
-    "read_json", "release", "report", "resolve_flags", "restore", "rouge_l", "run_flags", "sari",
-    "save_checkpoint", "save_learner", "say", "score", "score_stage", "settled_text", "show",
-    "start_processes", "steps_left", "summarize", "task_name", "task_score", "track", "unlock",
-    "write_json", "write_once", "write_text", "write_whole",
-    "Results", "broadcast_json", "end_step", "rank", "restore_weights", "resume_task",
-    "table_lines", "world_size",
+    "Results", "Terms", "add_flags", "begin", "end_step", "finish", "finish_with", "gather",
+    "launch", "open_run", "parse_flags", "progress", "report", "restore_weights", "resume_task",
+    "save_learner", "score_stage", "world_size", "write_once",
 ]  # fmt: skip
-
-read_json, restore = broadcast_json, restore_weights  # their first names, which stay
 
 Matrix = Sequence[Sequence[float | None]]
 _Predict = Callable[..., Iterable[tuple[int, str]]]  # as from causal_lm.Learner.predictor
 
 
-def summarize(
-    R: Matrix, zero_shot: Sequence[float | None] | None = None, with_forgetting: bool = False
-) -> dict[str, Scores]:
+def add_folder_flags(parser: argparse.ArgumentParser, checkpoint_every: int) -> None:
+    add = parser.add_argument_group("run folder").add_argument
+    add("--out", metavar="DIR", help="the same command resumes it (default: one under runs/)")
+    add("--checkpoint-every", type=bounded(int, 1), default=checkpoint_every, help="steps")
+    add("--report", choices=["none", "tensorboard", "wandb"], default="none", help="log there too")
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_folder_flags(parser, checkpoint_every=50)
+    add = parser.add_argument
+    add("--preset", choices=["paper", *PRESETS], help="a published setting; a flag given wins")
+    add("--order", type=bounded(int, 1), metavar="N", help="the preset's published order of tasks")
+    add("--continue-from", metavar="RUN", help="go on from that finished run, with more --tasks")
+    add("--skip-untrained", action="store_true", help="score a task only once it is trained")
+
+
+def parse_flags(
+    parser: FlagParser, method: str, argv: Sequence[str] | None, paper: Flags | None = None
+) -> argparse.Namespace:
+    """Each flag as typed, else from the preset, else as the run's folder has it, else its default.
+
+    `paper` is the method's own part of `--preset paper`.
+    """
+    return argparse.Namespace(**continual_settings(method, *parser.parse_flags(argv), paper or {}))
+
+
+def open_run(args: argparse.Namespace, tasks: Sequence[Task]) -> Run:
+    """Claim --out for this run: a new one, or the one there, which is then resumed."""
+    return run_folder.open_run(vars(args), tasks)
+
+
+def stored_flags(folder: Path, given: Flags) -> argparse.Namespace:
+    """A stored run's flags, for scoring it on this machine. Those `given` take their place."""
+    start_processes()
+    stored = read_config(folder, must_be_continual=True)
+    here = {"device": None, "shard": False, "compile": False}  # they suited the run's machine
+    given = {name: value for name, value in given.items() if value is not None}
+    args = argparse.Namespace(**stored | here | given)
+    digests = {model_digest(args.model), stored["digests"]["model"]}
+    if len(digests) > 1 and all(re.fullmatch("[0-9a-f]{64}", digest) for digest in digests):
+        fix = f"give --model the folder that was at {stored['model']}"
+        raise InputError(f"--model {args.model} is not the base model that {folder} used; {fix}")
+    if len(digests) > 1 and args.model != stored["model"]:  # a Hub name has no digest
+        say(f"Warning: the run used --model {stored['model']}; {args.model} may be another model")
+    return args
+
+
+def read_stored_tasks(folder: Path, args: argparse.Namespace) -> list[Task]:
+    """The tasks of a stored run, whose files must hold what they held then."""
+    tasks, stored = data_prep.read_tasks(args), read_config(folder)
+    for task in tasks:
+        for name, digest in task.digests.items():
+            if name in stored["digests"] and not is_same_content(name, digest, stored, vars(args)):
+                fix = "pass --data with the files that it was trained on"
+                raise InputError(f"the content of {name} is not what {folder} saw; {fix}")
+    return tasks
+
+
+def summarize(R: Matrix, zero_shot: Sequence[float | None] | None = None) -> dict[str, Scores]:
     """Acc, BWT and FWT after each stage. R[t][j] is the score on task j after learning task t.
 
     A measure is None where it lacks a score. A single row's Acc spans all tasks.
@@ -117,10 +125,8 @@ def summarize(
     bwt = [_mean([_minus(R[t][j], R[j][j]) for j in range(t)]) for t in stages]
     # FWT: a task's score just before it is learned, against its zero-shot score
     fwt = [_mean([_minus(R[j - 1][j], base[j]) for j in range(1, t + 1)]) for t in stages]
-    measures = {"acc": acc, "bwt": bwt, "fwt": fwt}
-    if with_forgetting:
-        measures["forgetting"] = [_mean([_drop(R, t, j) for j in range(t)]) for t in stages]
-    return measures
+    forgetting = [_mean([_drop(R, t, j) for j in range(t)]) for t in stages]
+    return {"acc": acc, "bwt": bwt, "fwt": fwt, "forgetting": forgetting}
 
 
 def _drop(R: Matrix, t: int, j: int) -> float | None:
@@ -142,7 +148,7 @@ def predict_task(task: Task, predict: _Predict) -> list[dict[str, Any]]:
     """Score a task's test examples, each on one process, and gather the rows in order."""
     by_length = sorted(range(len(task.test)), key=lambda i: len(task.test[i].prompt_ids))
     share, rows = by_length[rank() :: world_size()], []
-    predictions = predict([task.test[i] for i in share], partial(settled_text, task.metric))
+    predictions = predict([task.test[i] for i in share], partial(complete_answer, task.metric))
     label = f"score {task.name}"
     for i, text in progress(label, len(share), predictions, unit="example", leave=False):
         example = task.test[share[i]]
@@ -151,7 +157,8 @@ def predict_task(task: Task, predict: _Predict) -> list[dict[str, Any]]:
             row["source"] = example.source
         if example.references:
             row["references"] = example.references
-        rows.append((share[i], row | {"score": score(task.metric, example, text)}))
+        row["score"] = score(task.metric, text, example.answers, example.source or example.prompt)
+        rows.append((share[i], row))
     gathered = dict(pair for part in gather(rows) for pair in part)
     return [gathered[i] for i in range(len(task.test))]
 
@@ -175,7 +182,7 @@ def _stored_score(run: Run, stage: int, task: Task) -> float | None:
 
 def score_stage(run: Run, stage: int, tasks: Sequence[Task], predict: _Predict) -> None:
     """Score every task after `stage` tasks, but for those that were scored before a resume."""
-    if run.args.skip_untrained and (not stage or run._task in [task.name for task in tasks]):
+    if run.config["skip_untrained"] and (not stage or run._task in [task.name for task in tasks]):
         tasks = tasks[:stage]
     for task in tasks:
         if _stored_score(run, stage, task) is not None:
@@ -200,15 +207,15 @@ def finish(run: Run, tasks: Sequence[Task], stages: Sequence[str]) -> Results:
     R = scores[1:] or scores
     run.results = {
         "format": FORMAT,
-        "method": run.args.method,
-        "generated_data": run.args.data is None,
-        "split": run.args.split,
+        "method": run.config["method"],
+        "generated_data": run.config["data"] is None,
+        "split": run.config["split"],
         "tasks": [task.name for task in tasks],
         "metrics": [task.metric for task in tasks],
         "stages": list(stages),
         "zero_shot": scores[0],
         "R": R,
-        **summarize(R, scores[0], with_forgetting=True),
+        **summarize(R, scores[0]),
     }
     if rank() == 0:
         write_pictures(run.folder, run.results)
@@ -221,13 +228,12 @@ def finish(run: Run, tasks: Sequence[Task], stages: Sequence[str]) -> Results:
 
 def report(run: Run) -> Results:
     """Print a finished run's score matrix and measures, its files, and what to do next."""
-    measures = summarize(run.results["R"], with_forgetting=True)
-    run.results.setdefault("forgetting", measures["forgetting"])  # an older run has none
+    run.results |= summarize(run.results["R"], run.results["zero_shot"])
     return print_results(run)
 
 
 def _score_matrix(path: Path) -> dict[str, object]:
-    by_row = summarize(data_prep.read_matrix(path), with_forgetting=True)
+    by_row = summarize(read_matrix(path))
     names = ("acc", "bwt", "forgetting")
     return {n: by_row[n][-1] for n in names} | {f"{n}_by_row": by_row[n] for n in names}
 
@@ -247,49 +253,28 @@ def _score_predictions(path: Path, metric: str) -> dict[str, object]:
     for place, row in read_records(path, is_header, "answer and prediction"):
         given = [name for name in ("prompt", "source") if row.get(name) is not None]
         texts = {name: text_field(row, name, place) for name in given}
-        answers = _answers(row, place)
-        example = Example(
-            texts.get("prompt", ""), answers[0], texts.get("source", ""), references=answers
-        )
-        if metric == "sari" and not (example.source or example.prompt):
+        answers, source = _answers(row, place), texts.get("source") or texts.get("prompt", "")
+        if metric == "sari" and not source:
             raise InputError(f"{place}: sari needs the original text; add 'source' or 'prompt'")
-        scores.append(score(metric, example, text_field(row, "prediction", place)))
+        scores.append(score(metric, text_field(row, "prediction", place), answers, source))
     if not scores:
         raise InputError(f"{path} has no rows; add some with an answer and a prediction")
     return {"score": fmean(scores), "count": len(scores)}
 
 
-def _check_base_model(model: str, config: dict[str, Any]) -> None:
-    """Refuse a folder with other weights than the run's. Of a hub name, it can only warn."""
-    digests = {model_digest(model), config["digests"]["model"]}
-    if len(digests) == 1:
-        return
-    if all(re.fullmatch("[0-9a-f]{64}", digest) for digest in digests):
-        fix = f"give --model the folder that was at {config['model']}"
-        raise InputError(f"--model {model} is not the base model that the run used; {fix}")
-    if model != config["model"]:
-        say(f"Warning: the run used --model {config['model']}; {model} may be another base model")
-
-
-def _score_run(folder: Path, given: dict[str, Any]) -> dict[str, object]:
+def _score_run(folder: Path, given: Flags) -> dict[str, object]:
     import causal_lm  # slow to import, and only this command runs a model
 
-    parser = FlagParser()
-    data_prep.add_flags(parser)
-    causal_lm.add_flags(parser)
-    config = vars(parser.parse_args([])) | run_flags(folder)
+    args = stored_flags(folder, given)
     # What served the training is dropped. The already learned tasks are among the run's tasks.
-    unused = {"already_learned": None, "epochs": 1, "eval_every": None, "device": None}
-    args = argparse.Namespace(**config | unused | given)
-    args.max_answer_tokens = args.max_answer_tokens or 128
-    if "data" in given and "tasks" not in given:
+    args.already_learned, args.epochs, args.eval_every = None, 1, None
+    if given["data"] and not given["tasks"]:
         args.tasks = tasks_if_present(args.tasks, args.data)
-    elif "tasks" in given and "data" not in given:
-        args.tasks = with_metrics(args.tasks, config["tasks"])
+    elif given["tasks"] and not given["data"]:
+        args.tasks = with_metrics(args.tasks, read_config(folder)["tasks"])
     learner = last_learner(folder)
     if learner is None and broadcast_json(folder / "results.json").get("stages") != []:
         raise InputError(f"{folder} has no saved learner; resume the run until a task ends")
-    _check_base_model(args.model, config)
     tasks = data_prep.read_tasks(args)
     tokenizer = causal_lm.load_tokenizer(args, learner)
     tasks = data_prep.tokenize(tasks, tokenizer, args)
@@ -310,7 +295,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("path", type=Path, metavar="FILE.csv", help="task names in the first row and column")
     add = commands.add_parser("predictions", help="the mean score of predictions").add_argument
     add("path", type=Path, metavar="FILE.jsonl", help="rows with an answer and a prediction")
-    add("--metric", choices=data_prep.METRIC_NAMES, required=True)
+    add("--metric", choices=METRIC_NAMES, required=True)
     add = commands.add_parser("run", help="score a run's last learner again").add_argument
     add("path", type=Path, metavar="RUN", help="a run folder, which gives the flags left out")
     add("--data", metavar="DIR|FILE")
@@ -328,9 +313,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     elif args.command == "predictions":
         output = _score_predictions(args.path, args.metric)
     else:
-        output = _score_run(args.path, {k: v for k, v in vars(args).items() if v is not None})
+        output = _score_run(args.path, vars(args))
     show(json.dumps(output, indent=2, ensure_ascii=False))
 
 
 if __name__ == "__main__":
-    launch(main)
+    launch(main, "nothing was written")

@@ -23,10 +23,13 @@ from transformers import PreTrainedTokenizerBase
 import causal_lm
 import data_prep
 import eval
-from analysis import runs
 from data_prep import Example, InputError, bounded
-from ilora_core.model import stock
+from ilora_core.cli import show
+from ilora_core.data.encoding import encode
+from ilora_core.model import plain
+from ilora_core.run.finished import read_finished
 from ilora_core.run.processes import rank
+from ilora_core.run.storage import write_atomically
 
 # The most that the written model may differ from the adapter, as a KL in nats a token.
 _TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
@@ -47,22 +50,22 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def _read_source(given: argparse.Namespace) -> tuple[argparse.Namespace, Path]:
     """The flags that the learner was trained with, and its folder."""
-    path = given.run.resolve()
+    path, moved = given.run.resolve(), {"model": given.model, "dtype": given.dtype}
     for folder in path.parents:
         if folder.name == "adapters" and (folder.parent / "log.jsonl").is_file():
-            return runs.Finished(folder.parent, eval.run_flags(folder.parent), {}).args(given), path
+            return eval.stored_flags(folder.parent, moved), path
     if (path / "adapter_config.json").is_file():
-        model = given.model or stock.adapter_settings(path).get("base_model_name_or_path")
+        model = given.model or plain.adapter_settings(path).get("base_model_name_or_path")
         if not model:
             raise InputError(f"{given.run} does not name its base model; pass --model")
         flags = {"model": model, "dtype": given.dtype or "float32", "chat_template": False}
-        return argparse.Namespace(**flags, quantize=None), path
-    [run] = runs.read_runs([given.run])
+        return argparse.Namespace(**flags, quantize=None, init_adapter=None), path
+    run = read_finished(given.run)
     if not run.learners:
         raise InputError(
             f"{given.run} trained nothing; use its model, {run.flags['model']}, as it is"
         )
-    return run.args(given), run.learners[-1]
+    return eval.stored_flags(run.folder, moved), run.learners[-1]
 
 
 def _require_mergeable(learner: Path) -> None:
@@ -75,7 +78,7 @@ def _require_mergeable(learner: Path) -> None:
         refuse("each example picks its own soft prompts, which are inputs and not weights")
     if (learner / "config.json").is_file() and not (learner / "adapter_config.json").is_file():
         return
-    settings = stock.adapter_settings(learner)
+    settings = plain.adapter_settings(learner)
     if settings.get("num_virtual_tokens") or settings.get("adapter_len"):
         refuse("a soft prompt is an input, and no change of weights", "load it with PEFT")
     if len(own := sorted(learner.glob("tasks/*"))) > 1:
@@ -91,7 +94,7 @@ def _probes(run: Path, tokenizer: PreTrainedTokenizerBase, chat_template: bool) 
         _, row = next(iter(data_prep.read_rows(path, ["prompt", "answer"])))
         examples.append(Example(row["prompt"], row["answer"]))
     prompts = causal_lm.prompt_examples(tokenizer, [e.prompt for e in examples], chat_template, 64)
-    answers = data_prep.encode(tokenizer, [example.answer for example in examples])
+    answers = encode(tokenizer, [example.answer for example in examples])
     return [
         replace(prompt, answer_ids=(*answer[:16], tokenizer.eos_token_id))
         for prompt, answer in zip(prompts, answers, strict=True)
@@ -99,7 +102,7 @@ def _probes(run: Path, tokenizer: PreTrainedTokenizerBase, chat_template: bool) 
 
 
 def _log_probabilities(model: causal_lm.Model, probes: Sequence[Example]) -> torch.Tensor:
-    return torch.cat([stock.stock_logits(model, probe) for probe in probes]).log_softmax(-1)
+    return torch.cat([plain.plain_logits(model, probe) for probe in probes]).log_softmax(-1)
 
 
 def _merged(model: causal_lm.Model) -> causal_lm.Model:
@@ -130,21 +133,21 @@ def _write_model(
     """Write the merged model, and return what the learner predicted before the merge."""
     base: dict[str, torch.Tensor] = {}
     if (learner / "adapter_config.json").is_file():
-        model = stock.load_stock(args.model, "float32", _CPU, learner, bool(args.quantize))
-        if scale != 1 and not stock.is_plain_lora(model):
+        model = plain.load_plain(args.model, "float32", _CPU, learner, bool(args.quantize))
+        if scale != 1 and not plain.is_plain_lora(model):
             raise InputError(f"{learner} is more than a plain LoRA update; leave out --scale")
     else:
-        model = stock.load_stock(str(learner), "float32", _CPU)
+        model = plain.load_plain(str(learner), "float32", _CPU)
         if scale != 1:
-            base = dict(stock.load_stock(args.model, "float32", _CPU).named_parameters())
-    with stock.scaled(model, scale, base):
+            base = dict(plain.load_plain(args.model, "float32", _CPU).named_parameters())
+    with plain.scaled(model, scale, base):
         expected = _log_probabilities(model, probes)
         model = _merged(model).to(getattr(torch, args.dtype))
         # The token that answers were trained to end with comes first, then the base's own.
         own = model.generation_config.eos_token_id
         ends = [tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
         ends = [end for end in dict.fromkeys(ends) if end is not None]
-        model.generation_config = stock.greedy_settings(model, ends)
+        model.generation_config = plain.greedy_settings(model, ends)
         model.config.eos_token_id = ends[0]
         model.save_pretrained(str(folder))
     tokenizer.save_pretrained(folder)
@@ -165,16 +168,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     def write_and_check(folder: Path) -> None:
         data_prep.say(f"Merging {learner} into {args.model}")
         expected = _write_model(folder, args, learner, given.scale, tokenizer, probes)
-        found = _log_probabilities(stock.load_stock(str(folder), "float32", _CPU), probes)
+        found = _log_probabilities(plain.load_plain(str(folder), "float32", _CPU), probes)
         kl = F.kl_div(found, expected, reduction="batchmean", log_target=True).item()
         if not kl <= _TOLERANCES[args.dtype]:
             fix = "load the adapter with PEFT" if args.dtype == "float32" else "try --dtype float32"
             raise InputError(f"the merged model is a KL of {kl:.2g} from the adapter; {fix}")
-        eval.show(f"Read back and checked: a KL of {abs(kl):.1e} from the learner before merging")
+        show(f"Read back and checked: a KL of {abs(kl):.1e} from the learner before merging")
 
-    eval.write_whole(given.out, write_and_check)
-    eval.show(f"Wrote {given.out} in {args.dtype}. Transformers' from_pretrained loads it.")
+    write_atomically(given.out, write_and_check)
+    show(f"Wrote {given.out} in {args.dtype}. Transformers' from_pretrained loads it.")
 
 
 if __name__ == "__main__":
-    eval.launch(main)
+    eval.launch(main, "--out is as it was", "merging takes 4 bytes of main memory for each weight")

@@ -4,8 +4,8 @@ The fast learner trains on the new task mixed with a replay buffer of the old on
 is an exponential moving average (EMA) of its weights, and so lies between the old optimum and the
 new. On replayed examples, the fast learner's hidden states are pulled towards the slow learner's.
 
-"Analyzing and Reducing Catastrophic Forgetting in Parameter Efficient Tuning" (2024), Algorithm 1.
-The default β is larger than the paper's 0.25; docs/methods.md lists what the paper leaves open.
+"Analyzing and Reducing Catastrophic Forgetting in Parameter Efficient Tuning" (2024). The comments
+name the lines of its Algorithm 1, and docs/methods.md lists what the paper leaves open.
 
     torchrun ilora.py
     torchrun --nproc-per-node 2 ilora.py --data DIR --tasks A B C --out RUN
@@ -73,19 +73,18 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     model = causal_lm.make_trainable(model, lora)
     theta, grad = causal_lm.flatten_trainable(model.parameters())
     state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
-    state["slow"] = slow = theta.clone()  # the paper's θ^l; theta is its θ^w
+    state["slow"] = slow = theta.clone()  # the long-term memory θ^l; theta is the working one, θ^w
     state["k"] = k = torch.tensor(0)  # steps so far, over all tasks
     recall_size = args.memory_batch_size or max(args.batch_size // 4, 1)
     keep = data_prep.draw_balanced if args.balanced_memory else draw_fraction
-    replay_size = data_prep.replay_count(args.batch_size, args.replay_share)
 
     def cross_entropy(batch: Sequence[data_prep.Example]) -> torch.Tensor:
         return answer_loss(model, batch)
 
-    def drift(batch: Sequence[data_prep.Example]) -> torch.Tensor:
-        """Eq. 4: the fast learner's hidden states against the slow learner's."""
+    def hidden_state_mse(batch: Sequence[data_prep.Example]) -> torch.Tensor:
+        """The memorisation loss of Eq. 4: the fast learner's hidden states against the slow's."""
         with torch.no_grad(), weights_swapped(theta, slow):
-            target = hidden_states(model, batch, layers=args.mse_layers)
+            target = hidden_states(model, batch, layers=args.mse_layers)  # line 9: z_m
         states = hidden_states(model, batch, layers=args.mse_layers)
         return (states - target).square().mean(-1).sum()
 
@@ -95,36 +94,35 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     eval.begin(run)
     eval.score_stage(run, 0, tasks, predict)
 
-    for t, task in list(enumerate(tasks))[run.first_task :]:
-        memory = []  # the replay buffer: a sample of each finished task
+    for t, task in list(enumerate(tasks))[run.first_task :]:  # lines 2 and 3: each task, each step
+        memory = []  # line 16: the replay buffer M has a sample of each finished task
         for old in tasks[:t]:
             memory += keep(old.train, args.memory_fraction, (args.seed, "keep", old.name))
-        pool = task.train + memory if args.replay_share is None else task.train
+        pool = data_prep.with_replay(task.train, memory, args.replay_share)  # D_t ∪ M
         steps = data_prep.step_count(pool, args.batch_size, task.epochs)
         optimizer = torch.optim.AdamW([theta], weight_decay=0)
         validate = partial(causal_lm.mean_loss, cross_entropy, task.validation, max_tokens)
 
         for step in eval.resume_task(run, t, task.name, steps, state, optimizer, validate):
-            examples = batch_at(pool, step, args.batch_size, (args.seed, t))
-            examples += draw(memory, replay_size, (args.seed, "replay", t, step))
-            recalled = draw(memory, recall_size, (args.seed, "recall", t, step))
+            examples = batch_at(pool, step, args.batch_size, (args.seed, t))  # line 5: from D_t ∪ M
+            recalled = draw(memory, recall_size, (args.seed, "recall", t, step))  # line 8: from M
 
-            grad.zero_()  # L = CE + γ·MSE
+            grad.zero_()  # line 12: L = L_CE + γ·L_MSE, from lines 6 and 10
             loss = backward(cross_entropy, examples, answer_count(examples))
-            mse = backward(drift, recalled, token_count(recalled), weight=args.gamma)
+            mse = backward(hidden_state_mse, recalled, token_count(recalled), weight=args.gamma)
 
             dist.all_reduce(grad)
-            grad_norm = clip_grad_norm_(theta, 1.0).item()
+            grad_norm = clip_grad_norm_(theta, 1.0)
             optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
-            optimizer.step()
+            optimizer.step()  # line 13: θ^w ← θ^w − η·∇L
 
             k += 1
-            if k % args.slow_every == 0:  # Eq. 3: θ^l ← β·θ^l + (1 − β)·θ^w
+            if k % args.slow_every == 0:  # line 14: θ^l ← β·θ^l + (1 − β)·θ^w
                 beta = min(1 - 1 / int(k), args.beta)  # early on, a plain mean
                 slow.lerp_(theta, 1 - beta)
 
             tokens = token_count(examples + recalled)
-            terms: eval.Terms = {"mse": mse, "slow_distance": torch.dist(slow, theta).item()}
+            terms: eval.Terms = {"mse": mse, "slow_distance": torch.dist(slow, theta)}
             eval.end_step(run, loss=loss, tokens=tokens, grad_norm=grad_norm, lr=lr, **terms)
 
         learners = {"fast": theta.clone(), "slow": slow}

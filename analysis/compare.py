@@ -22,11 +22,11 @@ from matplotlib.figure import Figure
 
 import data_prep
 import eval
-from analysis import intervals, runs, style
-from analysis.intervals import Estimate, estimate, terms_of, total
-from analysis.intervals import t_quantile as t_quantile  # a released name
-from analysis.runs import Finished
+from analysis.common import intervals, runs, style
+from analysis.common.intervals import Estimate, estimate, terms_of, total
 from data_prep import InputError
+from ilora_core.run.finished import Finished
+from ilora_core.run.report import draw_scores, drawable
 
 Figures = dict[tuple[str, str], float | None]  # by table and column
 Table = dict[str, dict[str, Estimate]]  # by row and column
@@ -221,8 +221,8 @@ def draw(results: dict[str, Any]) -> Figure:
     figure = style.figure(0.9 + (1.7 + 0.55 * tasks) * columns, (2.1 + 0.4 * tasks) * rows)
     panels = figure.subplots(rows, columns, squeeze=False).flatten()
     for n, (axes, (label, matrix)) in enumerate(zip(panels, matrices.items(), strict=False), 1):
-        image = eval.draw_scores(axes, matrix)
-        axes.set_title(eval.drawable(label, f"row {n}"), fontsize=11)
+        image = draw_scores(axes, matrix)
+        axes.set_title(drawable(label, f"row {n}"), fontsize=11)
     for axes in panels[len(matrices) :]:
         axes.set_axis_off()
     figure.colorbar(image, ax=panels, label="score, mean over seeds", aspect=20 * rows)
@@ -239,8 +239,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise InputError(f"--against {against}: choose from {', '.join(map(repr, groups))}")
     in_order = [run for run in finished if run.results["tasks"] == tasks]
     for label in groups:
-        scripts = {run.script_digest for run in finished if run.label == label} - {None}
-        if len(scripts) > 1:
+        scripts = {run.flags["versions"].get("script") for run in finished if run.label == label}
+        if len(scripts - {None, ""}) > 1:
             data_prep.say(f"The runs of {label} came from {len(scripts)} versions of its script")
     numbered = [f"task {k}" for k in range(1, len(tasks) + 1)]
     results = {
@@ -258,4 +258,4 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    eval.launch(main)
+    eval.launch(main, runs.RESUMES)

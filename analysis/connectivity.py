@@ -27,9 +27,13 @@ from safetensors.torch import save_file
 import causal_lm
 import data_prep
 import eval
-from analysis import runs, style
-from analysis.runs import Finished, Weights
+from analysis.common import runs, style
+from analysis.common.runs import Weights
 from data_prep import InputError, Task, bounded, say
+from ilora_core.cli import loading
+from ilora_core.data.splits import split_files
+from ilora_core.run.finished import Finished
+from ilora_core.run.report import drawable
 
 SPACES = {"factor": "A and B mixed apart", "product": "the product B·A mixed"}
 
@@ -80,7 +84,7 @@ def save_point(like: Path, weights: Weights, space: str, folder: Path) -> None:
 
 
 def shapes(path: Path) -> dict[str, list[int]]:
-    with causal_lm.loading(str(path), "restore the file"), safe_open(path, "pt") as file:
+    with loading(str(path), "restore the file"), safe_open(path, "pt") as file:
         names = file.keys()
         return {name: file.get_slice(name).get_shape() for name in names}
 
@@ -111,10 +115,10 @@ def validation_tasks(run: Finished, args: argparse.Namespace, tasks: list[Task])
     chosen = []
     for task in tasks:
         examples, scored = [], {example.prompt for example in task.test}
-        if args.data is None or data_prep.split_files(Path(args.data, task.name), "eval"):
+        if args.data is None or split_files(Path(args.data, task.name), "eval"):
             one = {"split": "eval", "tasks": [f"{task.name}:{task.metric}"], "already_learned": []}
             flags = vars(args) | one | {"epochs": 1}
-            examples = run.read_tasks(argparse.Namespace(**flags))[0].test
+            examples = eval.read_stored_tasks(run.folder, argparse.Namespace(**flags))[0].test
         examples = [example for example in examples if example.prompt not in scored]
         if not examples:
             say(f"{task.name} has no eval examples, so λ is chosen on a sample of its train file")
@@ -159,8 +163,11 @@ def walk(
     run: Finished, number: int, given: argparse.Namespace, output: runs.Output
 ) -> list[dict[str, Any]]:
     """Every path of one run."""
-    args, space = run.args(given), given.space
-    tokenizer, tasks = causal_lm.load_tokenizer(args, run.learners[0]), run.read_tasks(args)
+    args, space = runs.flags_of(run, given), given.space
+    tokenizer, tasks = (
+        causal_lm.load_tokenizer(args, run.learners[0]),
+        eval.read_stored_tasks(run.folder, args),
+    )
     validation = data_prep.tokenize(validation_tasks(run, args, tasks), tokenizer, args)
     tasks = data_prep.tokenize(tasks, tokenizer, args)
     with tempfile.TemporaryDirectory() as scratch:  # a learner of the shape that all points have
@@ -209,7 +216,7 @@ def draw(results: dict[str, Any]) -> Figure:
     for n, (run, look) in enumerate(zip(results["runs"], looks, strict=True), 1):
         for column, path in zip(panels.T, run["paths"], strict=True):
             for axes, key in zip(column, rows, strict=True):
-                label = eval.drawable(run["label"], f"run {n}")
+                label = drawable(run["label"], f"run {n}")
                 axes.plot(path["lambda"], path[key], label=label, markersize=5, **look)
             score = path["acc_all"][path["lambda"].index(path["best_lambda"])]
             column[2].plot(path["best_lambda"], score, "o", ms=13, mfc="none", mec=look["color"])
@@ -242,7 +249,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     runs.require_same_data(finished)
     for run in finished:
         check_has_paths(run, args.space)
-        run.args(args)
+        runs.flags_of(run, args)
     output = runs.Output("connectivity", args, finished)
     if not output.results:
         results = {
@@ -260,4 +267,4 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    eval.launch(main)
+    eval.launch(main, runs.RESUMES)

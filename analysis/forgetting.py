@@ -29,14 +29,19 @@ from transformers import PreTrainedTokenizerBase
 import causal_lm
 import data_prep
 import eval
-from analysis import forgetting_page, questions, runs
-from analysis.forgetting_page import Answer, Measured
+from analysis.common import forgetting_page, runs
+from analysis.common.forgetting_page import Answer, Measured
+from analysis.common.plain_learner import PlainLearner
 from data_prep import Example, InputError, Task, bounded, say
-from ilora_core.data.writing import table_lines
-from ilora_core.model import stock
+from ilora_core.cli import table_lines
+from ilora_core.data.encoding import encode
+from ilora_core.model import plain
 from ilora_core.model.tokenizer import load_config
+from ilora_core.run.config import model_digest
+from ilora_core.run.finished import Finished
 from ilora_core.run.gradients import group_by_length
-from ilora_core.run.processes import default_dtype, device, rank, world_size
+from ilora_core.run.processes import default_dtype, device, rank, start_processes, world_size
+from ilora_core.scoring import questions
 
 _WINDOW = 256  # tokens of a --text that are read at a time
 
@@ -79,7 +84,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
-def _read_source(given: argparse.Namespace) -> tuple[argparse.Namespace, runs.Finished | None]:
+def _read_source(given: argparse.Namespace) -> tuple[argparse.Namespace, Finished | None]:
     """The flags to load the base model and the data with, and the run if there is one."""
     if [given.run, given.adapter, given.tuned].count(None) != 2:
         raise InputError("name one tuned model: RUN, --adapter DIR or --model BASE --tuned MODEL")
@@ -91,13 +96,10 @@ def _read_source(given: argparse.Namespace) -> tuple[argparse.Namespace, runs.Fi
         if not run.learners:
             raise InputError(f"{given.run} trained nothing; give a run that did")
         runs.require_learners(run.learners[-1:])
-        args = run.args(given, full_text=False)
+        args = runs.flags_of(run, given, full_text=False)
     else:
-        settings = stock.adapter_settings(given.adapter) if given.adapter else {}
-        parser = data_prep.FlagParser()
-        for shared in (data_prep, causal_lm):
-            shared.add_flags(parser)
-        args = parser.parse_args([])
+        settings = plain.adapter_settings(given.adapter) if given.adapter else {}
+        args = argparse.Namespace(**runs.default_flags())
         args.model = given.model or settings.get("base_model_name_or_path")
         if not args.model:
             raise InputError(f"pass --model with the base of {given.adapter or given.tuned}")
@@ -111,7 +113,7 @@ def _read_source(given: argparse.Namespace) -> tuple[argparse.Namespace, runs.Fi
 
 
 def _read_tasks(
-    given: argparse.Namespace, args: argparse.Namespace, run: runs.Finished | None
+    given: argparse.Namespace, args: argparse.Namespace, run: Finished | None
 ) -> list[Task]:
     if not run:
         tasks = data_prep.read_tasks(args) if given.data else []
@@ -119,7 +121,7 @@ def _read_tasks(
         say(f"No task is scored, since {args.data} is gone; --data gives its present place")
         tasks = []
     else:
-        tasks = run.read_tasks(args)
+        tasks = eval.read_stored_tasks(run.folder, args)
     return [replace(task, test=task.test[: given.max_test]) for task in tasks]
 
 
@@ -135,7 +137,7 @@ def _windows(
     tokenizer: PreTrainedTokenizerBase, name: str, text: str, most: int, size: int
 ) -> list[Example]:
     """A text in pieces, each behind the start token. An encoder reads the first half of each."""
-    [ids] = data_prep.encode(tokenizer, [text])
+    [ids] = encode(tokenizer, [text])
     if len(ids) > most:
         say(f"{name}: the loss is on its first {most} tokens; --text-tokens reads more")
     ids, end = ids[:most], tokenizer.eos_token_id
@@ -166,8 +168,8 @@ def _logits(
     learner: causal_lm.Learner, examples: Sequence[Example], max_tokens: int
 ) -> Iterator[tuple[int, Tensor]]:
     """Each example's index, and the logits that predict its answer."""
-    if isinstance(learner, stock.StockLearner):
-        yield from enumerate(stock.stock_logits(learner.model, example) for example in examples)
+    if isinstance(learner, PlainLearner):
+        yield from enumerate(plain.plain_logits(learner.model, example) for example in examples)
         return
     for indices, group, soft in learner.groups(examples, max_tokens):
         for rows in group_by_length([len(example.ids) for example in group], max_tokens):
@@ -263,7 +265,7 @@ def _fresh_samples(
 def _tuned_flags(given: argparse.Namespace, args: argparse.Namespace) -> argparse.Namespace:
     if given.tuned:
         return argparse.Namespace(**vars(args) | {"model": given.tuned})
-    if given.adapter and stock.is_lora(given.adapter):
+    if given.adapter and plain.is_lora(given.adapter):
         return argparse.Namespace(**vars(args) | {"init_adapter": str(given.adapter)})
     return argparse.Namespace(**vars(args))
 
@@ -304,25 +306,25 @@ def _measure_all(
     models = [output.part("0", partial(_measure, learner, 0.0, probes, args, given.answer_tokens))]
     scales = sorted(set(given.scales) - {0, 1})
     is_whole = given.tuned or (folder and (folder / "config.json").is_file())
-    base = stock.host_weights(learner.model) if is_whole and scales else {}
+    base = plain.host_weights(learner.model) if is_whole and scales else {}
     del learner
     gc.collect()
 
-    if given.adapter and not stock.is_lora(given.adapter):
-        model = stock.load_stock(args.model, args.dtype, device(args.device), given.adapter)
-        learner = stock.StockLearner(model)
+    if given.adapter and not plain.is_lora(given.adapter):
+        model = plain.load_plain(args.model, args.dtype, device(args.device), given.adapter)
+        learner = PlainLearner(model)
     else:
         learner = causal_lm.load_saved_learner(tuned_args, tasks, folder)
     if len(tuned_tokenizer) != len(tokenizer):
         probes.tasks = data_prep.tokenize(tasks, tuned_tokenizer, tuned_args)
     probes.tokenizer = tuned_tokenizer
-    is_scalable = stock.is_plain_lora(learner.model) and learner.prompt is None and not learner.pool
-    if scales and not (is_scalable or stock.has_same_shapes(learner.model, base)):
+    is_scalable = plain.is_plain_lora(learner.model) and learner.prompt is None and not learner.pool
+    if scales and not (is_scalable or plain.has_same_shapes(learner.model, base)):
         say("This form of tuning cannot be scaled, so the picture has its two ends alone")
         scales = []
     for scale in [*scales, 1.0]:
         measure = partial(_measure, learner, scale, probes, tuned_args, given.answer_tokens)
-        with stock.scaled(learner.model, scale, base):
+        with plain.scaled(learner.model, scale, base):
             models.append(output.part(str(scale), measure))
     return models, len(samples)
 
@@ -330,7 +332,7 @@ def _measure_all(
 def _open_output(
     given: argparse.Namespace,
     args: argparse.Namespace,
-    run: runs.Finished | None,
+    run: Finished | None,
     tasks: Sequence[Task],
     texts: dict[str, str],
 ) -> runs.Output:
@@ -338,13 +340,13 @@ def _open_output(
     free = ("run", "adapter", "tuned", "max_kl")
     flags = argparse.Namespace(**{k: v for k, v in vars(given).items() if k not in free})
     models = [args.model, given.adapter or given.tuned or ""] if not run else [args.model]
-    content = [[eval.model_digest(str(m)) for m in models], [t.digests for t in tasks], texts]
+    content = [[model_digest(str(m)) for m in models], [t.digests for t in tasks], texts]
     return runs.Output("forgetting", flags, [run] if run else [], content)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     given = parse_flags(argv)
-    eval.start_processes()
+    start_processes()
     if not all(text.strip() for text in given.ask):
         raise InputError("--ask has an empty prompt; give each one in quotes")
     args, run = _read_source(given)
@@ -380,4 +382,4 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    eval.launch(main)
+    eval.launch(main, runs.RESUMES)

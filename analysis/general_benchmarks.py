@@ -27,8 +27,15 @@ from transformers import PreTrainedTokenizerBase
 import causal_lm
 import data_prep
 import eval
-from analysis import runs, style
+from analysis.common import runs, style
 from data_prep import Example, InputError, bounded, say
+from ilora_core.data.encoding import cut_middle, encode
+from ilora_core.data.tokens import encode_prompts
+from ilora_core.model.fast.cache import prefixed_batches
+from ilora_core.run.config import model_digest
+from ilora_core.run.processes import rank
+from ilora_core.run.report import drawable
+from ilora_core.scoring.metrics import choice, exact
 
 LETTERS = ("A", "B", "C", "D")
 THINK = "Let's think step by step."
@@ -181,12 +188,12 @@ def few_shot(
     for shots in range(len(subject.shots), -1, -1):
         context = subject.header + "".join(subject.shots[:shots])
         texts = [context + question.text for question in subject.questions]
-        encoded = data_prep.encode_prompts(tokenizer, texts, chat_template)
+        encoded = encode_prompts(tokenizer, texts, chat_template)
         if max(map(len, encoded)) <= limit:
             break
     if shots < len(subject.shots):
         say(f"{subject.name}: {shots} shots fit in {limit} tokens")
-    prompts = [data_prep.cut_middle(ids, limit) for ids in encoded]
+    prompts = [cut_middle(ids, limit) for ids in encoded]
     return [Example("", "", prompt_ids=prompt) for prompt in prompts], shots
 
 
@@ -201,7 +208,7 @@ def log_likelihoods(
     found: list[list[float]] = [[] for _ in examples]
     model, room = learner.model, max((len(ids) for own in options for ids in own), default=0)
     for indices, group, soft in learner.groups(examples, max_tokens):
-        for rows, prefix in causal_lm.prefixed_batches(model, group, room, max_tokens, soft):
+        for rows, prefix in prefixed_batches(model, group, room, max_tokens, soft):
             pairs = [(i, ids) for i in rows for ids in options[indices[i]]]
             batch = [replace(group[i], answer_ids=tuple(ids)) for i, ids in pairs]
             losses = causal_lm.token_losses(model, batch, soft, prefix).cpu()
@@ -222,7 +229,7 @@ def _first_line(text: str) -> str | None:
 
 def is_right(text: str, answer: str) -> bool:
     is_letter = re.fullmatch(r"[A-D]|\([A-Z]\)", answer)
-    return (eval.choice if is_letter else eval.exact)(text, answer) > 0
+    return (choice if is_letter else exact)(text, answer) > 0
 
 
 def score_subject(
@@ -233,11 +240,11 @@ def score_subject(
 ) -> dict[str, Any]:
     learner, reasons = load(), args.chain_of_thought and subject.benchmark == "bbh"
     ways = [way for benchmark, way in COLUMNS.values() if benchmark == subject.benchmark]
-    chat = getattr(args, "chat_template", False)
+    chat = args.chat_template
     # An answer follows its cue after a space, unless it opens a turn or a decoder's text.
     space = "" if chat or learner.model.config.is_encoder_decoder else " "
     texts = [[space + option for option in question.options] for question in subject.questions]
-    options = [data_prep.encode(tokenizer, own) for own in texts]
+    options = [encode(tokenizer, own) for own in texts]
     usual = 16
     if subject.benchmark == "bbh":
         usual = 1024 if reasons else 128
@@ -253,7 +260,7 @@ def score_subject(
     limit = min(args.max_prompt_tokens, positions - room)
     examples, shots = few_shot(subject, tokenizer, limit, chat)
 
-    share = slice(eval.rank(), None, eval.world_size())
+    share = slice(rank(), None, eval.world_size())
     rows: list[dict[str, Any]] = [{"answer": q.answer} for q in subject.questions[share]]
     if "likelihood" in ways:
         max_tokens = causal_lm.micro_batch_tokens(learner.model, args)
@@ -281,7 +288,8 @@ def score_learner(
     number: int,
 ) -> dict[str, Any]:
     tokenizer = causal_lm.load_tokenizer(args, folder)
-    load = cache(partial(causal_lm.load_saved_learner, args, [], folder))  # not if all is scored
+    unlimited = argparse.Namespace(**vars(args) | {"max_answer_tokens": 0})  # a subject sets it
+    load = cache(partial(causal_lm.load_saved_learner, unlimited, [], folder))  # not if all is done
     found: dict[str, dict[str, Any]] = {subject.benchmark: {} for subject in subjects}
     for subject in eval.progress(
         str(folder or args.model), len(subjects), subjects, unit="subject"
@@ -334,17 +342,14 @@ def draw(results: dict[str, Any]) -> Figure:
         axes.axvline(models[0]["scores"][column], color="grey", linestyle=":", linewidth=1)
         axes.set_title(f"{column}\n{n} questions", fontsize=10)
         axes.set(xlabel="accuracy, 95% interval", ylim=(len(models) - 0.5, -0.5))
-    labels = [eval.drawable(model["label"], f"row {n}") for n, model in enumerate(models, 1)]
+    labels = [drawable(model["label"], f"row {n}") for n, model in enumerate(models, 1)]
     panels[0].set_yticks(range(len(models)), labels)
     return figure
 
 
 def _base_flags(given: argparse.Namespace, first: argparse.Namespace | None) -> dict[str, object]:
     """The default flags, but for the model and precision that were given or are the first run's."""
-    parser = data_prep.FlagParser()
-    for shared in (data_prep, causal_lm):
-        shared.add_flags(parser)
-    flags = vars(parser.parse_args([]))
+    flags = runs.default_flags()
     for name in ("model", "dtype", "device", "quantize", "micro_batch_tokens"):
         flags[name] = getattr(given, name, None) or getattr(first, name, None) or flags.get(name)
     return flags
@@ -361,7 +366,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for run in finished:
         runs.require_learners(run.learners[-1:])
         folder = run.learners[-1] if run.learners else None
-        rows.append((run.label, run.flags["method"], run.args(given, **changes), folder))
+        rows.append((run.label, run.flags["method"], runs.flags_of(run, given, **changes), folder))
     base = _base_flags(given, rows[0][2] if rows else None) | changes
     # The base model is asked in each form that a run is, since the form alone moves its scores.
     forms = {args.chat_template for _, _, args, _ in rows} or {base["chat_template"]}
@@ -370,7 +375,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         rows.insert(
             0, (label, "zero_shot", argparse.Namespace(**base | {"chat_template": chat}), None)
         )
-    content = [eval.model_digest(str(base["model"])), [astuple(subject) for subject in subjects]]
+    content = [model_digest(str(base["model"])), [astuple(subject) for subject in subjects]]
     if True in forms:
         content.append("chat template")
     output = runs.Output("general_benchmarks", given, finished, content)
@@ -385,4 +390,4 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    eval.launch(main)
+    eval.launch(main, runs.RESUMES)

@@ -24,9 +24,11 @@ from torch import Tensor
 import causal_lm
 import data_prep
 import eval
-from analysis import runs, style
-from analysis.runs import Finished, Weights
+from analysis.common import runs, style
+from analysis.common.runs import Weights
 from data_prep import InputError, bounded
+from ilora_core.run.finished import Finished
+from ilora_core.run.report import drawable
 
 LEARNERS = {"fast": r"fast learner, $\theta^w$", "slow": r"slow learner, $\theta^l$"}
 
@@ -70,8 +72,8 @@ def in_plane(origin: Weights, fast: Weights, slow: Weights, a: float, b: float) 
 def measure(
     run: Finished, number: int, given: argparse.Namespace, output: runs.Output
 ) -> dict[str, Any]:
-    args, folders = run.args(given), run.learners[given.stage - 2 : given.stage]
-    task = run.read_tasks(args)[given.stage - 2]
+    args, folders = runs.flags_of(run, given), run.learners[given.stage - 2 : given.stage]
+    task = eval.read_stored_tasks(run.folder, args)[given.stage - 2]
     (task,) = data_prep.tokenize([task], causal_lm.load_tokenizer(args, folders[0]), args)
     learner = causal_lm.load_saved_learner(args, [task], folders[0])
     examples = data_prep.draw(task.test, given.examples, (args.data_seed, "embed"))
@@ -142,7 +144,7 @@ def draw(results: dict[str, Any]) -> Figure:
             box = {"facecolor": "white", "edgecolor": "none", "pad": 1, "alpha": 0.85}
             axes.annotate(name, (a, b), (5, 7), textcoords="offset points", bbox=box)
         title = run["label"].removeprefix("ilora").strip().replace("beta=", "β = ")
-        axes.set(title=eval.drawable(title, "") or f"β = {run['beta']:g}")
+        axes.set(title=drawable(title, "") or f"β = {run['beta']:g}")
         axes.set(xlabel=r"towards $\theta^w$", ylabel=r"towards $\theta^l$")
         axes.label_outer()
     for axes in panels[len(measured) :]:
@@ -172,7 +174,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise InputError(f"--stage {args.stage}: {run.folder} ends before that task; {fix}")
         pair = run.learners[args.stage - 2 : args.stage]
         runs.require_learners([folder / name for folder in pair for name in LEARNERS])
-        run.args(args)
+        runs.flags_of(run, args)
     finished.sort(key=lambda run: run.flags["beta"])
     output = runs.Output("geometry", args, finished)
     if not output.results:
@@ -185,4 +187,4 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    eval.launch(main)
+    eval.launch(main, runs.RESUMES)

@@ -25,7 +25,8 @@ import data_prep
 import eval
 from analysis import compare
 from data_prep import InputError, bounded, say
-from ilora_core.run.config import file_digest
+from ilora_core.cli import show
+from ilora_core.run.config import file_digest, read_config
 from ilora_core.run.presets import ORDERS
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -117,12 +118,12 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _name_runs_of_other_code(method: str, folders: list[Path]) -> None:
     script = _script(method)
-    digests = [eval.run_flags(folder)["versions"].get("script") for folder in folders]
+    digests = [read_config(folder)["versions"].get("script") for folder in folders]
     stale = sum(digest not in (None, file_digest(script)) for digest in digests)
     if stale:
         runs = f"{stale} of the {len(folders)} runs in {folders[0].parent}"
         fix = "to repeat them, move that folder and the tables away, or use another --out"
-        eval.show(f"{script.name} has changed: {runs} came from other code; {fix}")
+        show(f"{script.name} has changed: {runs} came from other code; {fix}")
 
 
 if __name__ == "__main__":

@@ -31,17 +31,21 @@ from transformers.pytorch_utils import Conv1D
 import causal_lm
 import data_prep
 import eval
-from analysis import peers, workloads
+from analysis.common import peers, runs, workloads
 from baselines import seq
-from bert_forgetting import corpus, encoder
+from bert_forgetting.common import corpus, encoder
 from data_prep import Example, InputError, Task, answer_count, bounded, say
+from ilora_core.model.decoding import generate
+from ilora_core.run.processes import device, start_processes
+from ilora_core.run.storage import write_json
+from ilora_core.scoring.answers import complete_answer
 
 Work = Callable[[Any], Any]  # does one timed piece, and returns what the sides should agree on
 Sides = dict[str, Work]  # "ours" first
 
 
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = data_prep.FlagParser(__doc__, conflict_handler="resolve")
+    parser = data_prep.FlagParser(__doc__)
     for shared in (data_prep, causal_lm):
         shared.add_flags(parser)
     add = parser.add_argument_group("benchmark").add_argument
@@ -56,19 +60,20 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--random-weights", choices=workloads.SHAPES, help="that shape, on the paper's lengths")
     add("--captions", nargs="+", type=Path, metavar="FILE", help="time BERT on these instead")
     add("--out", type=Path, metavar="DIR", help="write throughput.json there")
-    parser.set_defaults(batch_size=16, max_answer_tokens=128)
-    if (args := parser.parse_args(argv)).captions:
-        parser.set_defaults(model="google-bert/bert-base-uncased", batch_size=32, dtype="float32")
-    elif args.random_weights:
-        parser.set_defaults(max_prompt_tokens=1024, max_answer_tokens=512)
-    args = parser.parse_args(argv)
+    flags, typed = parser.parse_flags(argv)
+    flags |= {"batch_size": 16, "max_answer_tokens": 128}
+    if flags["captions"]:
+        flags |= {"model": "google-bert/bert-base-uncased", "batch_size": 32, "dtype": "float32"}
+    elif flags["random_weights"]:
+        flags |= {"max_prompt_tokens": 1024, "max_answer_tokens": 512}
+    args = argparse.Namespace(**flags | typed)
     has_no_run = args.random_weights or len(args.data or []) > 1
     possible = parts[: 1 if args.captions else 2 if has_no_run else 3]
     if impossible := set(args.measure or []) - set(possible):
         raise InputError(f"--measure {min(impossible)} needs a real causal --model and one --data")
     if args.device or args.quantize or args.shard:
-        flags = "--device, --quantize and --shard"
-        raise InputError(f"the benchmark times whole weights on one device; leave out {flags}")
+        fix = "leave out --device, --quantize and --shard"
+        raise InputError(f"the benchmark times whole weights on one device; {fix}")
     if args.trl_rows and not find_spec("trl"):
         raise InputError("--trl-rows needs the bench extra: pip install trl")
     if args.liger and not (find_spec("liger_kernel") and torch.cuda.is_available()):
@@ -114,13 +119,6 @@ def matrix_multiply_rate(model: causal_lm.Model) -> float:
         inputs.append(a.to_mkldnn())  # oneDNN, which beats MKL on some processors
     times = (timed(partial(torch.nn.functional.linear, x, b))[0] for x in inputs * 20)
     return 2 * rows * width * 3 * width / min(times)
-
-
-def count_operations(model: causal_lm.Model) -> list[int]:
-    """A list that grows by the operations of each linear layer's product. Attention is left out."""
-    counts: list[int] = []
-    _hook_products(model, counts)
-    return counts
 
 
 def _hook_products(model: causal_lm.Model, counts: list[int]) -> list[RemovableHandle]:
@@ -259,11 +257,11 @@ def decoding(
         return answer_count(batch) // len(batch) if args.random_weights else most
 
     def settled(batch: list[Example], text: str) -> str | None:
-        return None if args.full_text else data_prep.settled_text(metrics[batch[0].task], text)
+        return None if args.full_text else complete_answer(metrics[batch[0].task], text)
 
     def our_texts(most: int, batch: list[Example]) -> list[str]:
-        limited = argparse.Namespace(**vars(args) | {"max_answer_tokens": limit(most, batch)})
-        texts = causal_lm.generate(ours, tokenizer, limited, batch, None, partial(settled, batch))
+        limits = limit(most, batch), args.micro_batch_tokens
+        texts = generate(ours, tokenizer, batch, *limits, None, partial(settled, batch))
         return [text for _, text in sorted(texts)]
 
     def stock_texts(most: int, batch: list[Example]) -> list[str]:
@@ -283,12 +281,9 @@ def decoding(
 def whole_run(args: argparse.Namespace) -> dict[str, Any]:
     """baselines/seq.py, from its files to its scores. The sides are alike on each equal score."""
     flags, argv = vars(args) | {"data": args.data and args.data[0]}, []
-    parser = data_prep.FlagParser()
-    for shared in (data_prep, causal_lm):
-        shared.add_flags(parser)
     if isinstance(args.epochs, list):
         flags["epochs"] = ",".join(map(str, args.epochs))
-    for name in vars(parser.parse_args([])).keys() - {"mixed_precision"}:  # that one is no flag
+    for name in runs.default_flags().keys() - {"mixed_precision", "reader"}:  # those are no flags
         value = flags[name]
         if value is not None and value is not False:
             values = [] if value is True else value if isinstance(value, list) else [value]
@@ -322,12 +317,12 @@ def masked_training(args: argparse.Namespace) -> dict[str, Any]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_flags(argv)
-    eval.start_processes()
+    start_processes()
     if torch.distributed.get_world_size() > 1:
         raise InputError("the benchmark times one process; start it with python")
-    device = f"{causal_lm.device()}, {torch.get_num_threads()} threads"
+    machine = f"{device()}, {torch.get_num_threads()} threads"
     results: dict[str, Any] = {
-        "setting": f"{args.random_weights or args.model}, {args.dtype}, {device}"
+        "setting": f"{args.random_weights or args.model}, {args.dtype}, {machine}"
     }
     print(results["setting"])
     if args.captions:
@@ -339,8 +334,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if "run" in args.measure:
         results["run"] = whole_run(args)
     if args.out:
-        eval.write_json(args.out / "throughput.json", results)
+        write_json(args.out / "throughput.json", results)
 
 
 if __name__ == "__main__":
-    eval.launch(main)
+    eval.launch(main, "nothing was written")

@@ -110,9 +110,9 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             proposed = grad.clone()
             if recalled:
                 grad.copy_(project(grad, gradient_on(model, grad, recalled, max_tokens)))
-            correction = torch.dist(grad, proposed).item()
+            correction = torch.dist(grad, proposed)
 
-            grad_norm = clip_grad_norm_(theta, 1.0).item()
+            grad_norm = clip_grad_norm_(theta, 1.0)
             optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
             optimizer.step()
 

@@ -23,7 +23,7 @@ import causal_lm
 import data_prep
 import eval
 from causal_lm import answer_loss, learning_rate
-from data_prep import answer_count, batch_at, bounded, draw, draw_fraction, token_count
+from data_prep import answer_count, batch_at, bounded, draw_fraction, token_count
 
 
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -56,7 +56,6 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     theta, grad = causal_lm.flatten_trainable(model.parameters())
     state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
     keep = data_prep.draw_balanced if args.balanced_memory else draw_fraction
-    replay_size = data_prep.replay_count(args.batch_size, args.replay_share)
 
     def cross_entropy(batch: Sequence[data_prep.Example]) -> torch.Tensor:
         return answer_loss(model, batch)
@@ -71,20 +70,19 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
         memory = []  # the replay buffer: a sample of each finished task
         for old in tasks[:t]:
             memory += keep(old.train, args.memory_fraction, (args.seed, "keep", old.name))
-        pool = task.train + memory if args.replay_share is None else task.train
+        pool = data_prep.with_replay(task.train, memory, args.replay_share)
         steps = data_prep.step_count(pool, args.batch_size, task.epochs)
         optimizer = torch.optim.AdamW([theta], weight_decay=0)
         validate = partial(causal_lm.mean_loss, cross_entropy, task.validation, max_tokens)
 
         for step in eval.resume_task(run, t, task.name, steps, state, optimizer, validate):
             examples = batch_at(pool, step, args.batch_size, (args.seed, t))
-            examples += draw(memory, replay_size, (args.seed, "replay", t, step))
 
             grad.zero_()
             loss = backward(cross_entropy, examples, answer_count(examples))
 
             dist.all_reduce(grad)
-            grad_norm = clip_grad_norm_(theta, 1.0).item()
+            grad_norm = clip_grad_norm_(theta, 1.0)
             optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
             optimizer.step()
 

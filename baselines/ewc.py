@@ -109,12 +109,12 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             pull = args.ewc_weight * importance * offset
             grad += pull
 
-            grad_norm = clip_grad_norm_(theta, 1.0).item()
+            grad_norm = clip_grad_norm_(theta, 1.0)
             optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
             optimizer.step()
 
             tokens = token_count(examples)
-            terms: eval.Terms = {"penalty": pull.dot(offset).item() / 2}
+            terms: eval.Terms = {"penalty": pull.dot(offset) / 2}
             eval.end_step(run, loss=loss, tokens=tokens, grad_norm=grad_norm, lr=lr, **terms)
 
         eval.save_learner(run, t + 1, task.name, partial(causal_lm.save_adapter, model))

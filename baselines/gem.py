@@ -141,9 +141,9 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             if recalled:
                 references = [gradient_on(model, grad, part, max_tokens) for part in recalled]
                 grad.copy_(project(grad, torch.stack(references)))
-            correction = torch.dist(grad, proposed).item()
+            correction = torch.dist(grad, proposed)
 
-            grad_norm = clip_grad_norm_(theta, 1.0).item()
+            grad_norm = clip_grad_norm_(theta, 1.0)
             optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
             optimizer.step()
 

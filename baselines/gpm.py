@@ -111,7 +111,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             for name, gradient in projected.items():
                 gradients[name].copy_(gradient)
 
-            grad_norm = clip_grad_norm_(theta, 1.0).item()
+            grad_norm = clip_grad_norm_(theta, 1.0)
             optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
             optimizer.step()
 

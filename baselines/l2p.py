@@ -127,7 +127,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             pull = distances.gather(1, chosen).sum() / len(examples)
             (args.pull_weight * pull).backward()
 
-            grad_norm = clip_grad_norm_(theta, 1.0).item()
+            grad_norm = clip_grad_norm_(theta, 1.0)
             optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
             before = lora_weights.clone()
             optimizer.step()
@@ -137,7 +137,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             taken += counts.to(theta.device)
 
             tokens = token_count(examples)
-            terms: eval.Terms = {"pull": pull.item()}
+            terms: eval.Terms = {"pull": pull}
             terms |= {f"prompt_{i}": count for i, count in enumerate(counts.tolist())}
             eval.end_step(run, loss=loss, tokens=tokens, grad_norm=grad_norm, lr=lr, **terms)
 

@@ -88,12 +88,12 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
                 overlap = overlap + (state[f"{name}.lora_A.weight"] @ A.weight.T).abs().sum()
             (args.orthogonal_weight * overlap).backward()
 
-            grad_norm = clip_grad_norm_(theta, 1.0).item()
+            grad_norm = clip_grad_norm_(theta, 1.0)
             optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
             optimizer.step()
 
             tokens = token_count(examples)
-            terms: eval.Terms = {"overlap": overlap.item()}
+            terms: eval.Terms = {"overlap": overlap}
             eval.end_step(run, loss=loss, tokens=tokens, grad_norm=grad_norm, lr=lr, **terms)
 
         pairs = all_pairs(layers, state)

@@ -102,7 +102,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             loss = backward(cross_entropy, examples, answer_count(examples))
 
             dist.all_reduce(grad)
-            grad_norm = clip_grad_norm_(theta, 1.0).item()
+            grad_norm = clip_grad_norm_(theta, 1.0)
             optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
             before = lora_weights.clone()
             optimizer.step()

@@ -124,7 +124,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             kl = backward(divergence, recalled, answer_count(recalled), due * args.kl_weight)
 
             dist.all_reduce(grad)
-            grad_norm = clip_grad_norm_(theta, 1.0).item()
+            grad_norm = clip_grad_norm_(theta, 1.0)
             optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
             optimizer.step()
 

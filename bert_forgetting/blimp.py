@@ -17,6 +17,8 @@ import data_prep
 import eval
 from bert_forgetting.common import encoder, probes, scoring
 from data_prep import InputError, bounded
+from ilora_core.cli import show, table_lines
+from ilora_core.run.folder import open_folder, release
 
 
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -36,7 +38,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_flags(argv)
     paradigms = probes.read_blimp(Path(args.data))
-    run = eval.open_folder(args, {"--data": scoring.digest_of(paradigms)})
+    run = open_folder(vars(args), {"--data": scoring.digest_of(paradigms)})
     if not run.results:
         paradigms = probes.sampled(paradigms, args.max_test, args.data_seed)
         tokenizer = encoder.load_tokenizer(args)
@@ -45,11 +47,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         scores, categories = probes.breakdown(paradigms, items)
         results = {"pairs": len(items.values), "categories": categories, "paradigms": scores}
         scoring.finish_probe(run, items, results)
-    eval.release(run)
+    release(run)
     mean = f"BLiMP {run.results['mean']:.1f} ± {run.results['interval']:.1f}"
     mean += f" on {run.results['pairs']:,} pairs (chance 50.0)"
     rows = [[category, f"{score:.1f}"] for category, score in run.results["categories"].items()]
-    eval.show(*eval.table_lines(rows), "", mean, f"Files in {run.folder}")
+    show(*table_lines(rows), "", mean, f"Files in {run.folder}")
 
 
 if __name__ == "__main__":

@@ -17,6 +17,8 @@ import data_prep
 import eval
 from bert_forgetting.common import encoder, probes, scoring
 from data_prep import InputError, bounded
+from ilora_core.cli import show, table_lines
+from ilora_core.run.folder import open_folder, release
 
 
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -40,7 +42,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_flags(argv)
     relations, words = probes.read_lama(Path(args.data), encoder.load_tokenizer(args))
-    run = eval.open_folder(args, {"--data": scoring.digest_of((relations, words))})
+    run = open_folder(vars(args), {"--data": scoring.digest_of((relations, words))})
     if not run.results:
         relations = probes.sampled(relations, args.max_test, args.data_seed)
         model = encoder.load_model(args)
@@ -48,11 +50,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         scores, categories = probes.breakdown(relations, items)
         results = {"facts": len(items.values), "categories": categories, "relations": scores}
         scoring.finish_probe(run, items, results | {"candidates": len(words)})
-    eval.release(run)
+    release(run)
     mean = f"LAMA {run.results['mean']:.1f} ± {run.results['interval']:.1f}"
     mean += f" on {run.results['facts']:,} facts, among {run.results['candidates']:,} words"
     rows = [[category, f"{score:.1f}"] for category, score in run.results["categories"].items()]
-    eval.show(*eval.table_lines(rows), "", mean, f"Files in {run.folder}")
+    show(*table_lines(rows), "", mean, f"Files in {run.folder}")
 
 
 if __name__ == "__main__":

@@ -18,10 +18,9 @@ from statistics import fmean, pstdev
 import data_prep
 import eval
 from bert_forgetting.common import encoder, probes, scoring
-from bert_forgetting.common.probes import COLORS, color_tokens, encode, read_questions
 from data_prep import InputError
-
-__all__ = ["COLORS", "color_tokens", "encode", "main", "parse_flags", "read_questions"]
+from ilora_core.cli import show, table_lines
+from ilora_core.run.folder import open_folder, release
 
 
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -37,8 +36,8 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_flags(argv)
-    questions = read_questions(Path(args.data))
-    run = eval.open_folder(args, {"--data": scoring.digest_of(questions)})
+    questions = probes.read_questions(Path(args.data))
+    run = open_folder(vars(args), {"--data": scoring.digest_of(questions)})
     if not run.results:
         tokenizer = encoder.load_tokenizer(args, max_tokens=32)
         model = encoder.load_model(args)
@@ -54,10 +53,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             "answers": dict(Counter(answers.flatten().tolist()).most_common()),
         }
         scoring.finish_probe(run, probes.color_items(questions, is_right), results)
-    eval.release(run)
+    release(run)
     mean = f"Memory Colors {run.results['mean']:.1f} (majority {run.results['majority']:.1f})"
     rows = [[template, f"{score:.1f}"] for template, score in run.results["templates"].items()]
-    eval.show(*eval.table_lines(rows), "", mean, f"Files in {run.folder}")
+    show(*table_lines(rows), "", mean, f"Files in {run.folder}")
 
 
 if __name__ == "__main__":

@@ -96,8 +96,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         offset = theta - anchor
         pull = fisher * offset
         grad.add_(pull, alpha=args.ewc_weight)
-        penalty = args.ewc_weight / 2 * pull.mul_(offset).sum().item()
-        grad_norm = clip_grad_norm_(theta, 1.0).item()
+        penalty = args.ewc_weight / 2 * pull.mul_(offset).sum()
+        grad_norm = clip_grad_norm_(theta, 1.0)
         optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
         optimizer.step()
 

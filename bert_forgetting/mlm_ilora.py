@@ -70,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     steps = corpus.step_count(args, corpora["captions"], caption_count)
     optimizer = torch.optim.Adam([theta], fused=True)
 
-    def drift(batch: Sequence[Tokens]) -> torch.Tensor:
+    def hidden_state_mse(batch: Sequence[Tokens]) -> torch.Tensor:
         """Eq. 4: the fast learner's hidden states against the slow learner's."""
         model.eval()  # dropout would set the two learners apart by itself
         with torch.no_grad(), weights_swapped(theta, slow):
@@ -95,10 +95,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         grad.zero_()  # L = CE + γ·MSE
         encoder.start_dropout(model, args.seed, step)
         loss = backward(cross_entropy, examples, target_count(examples))
-        mse = backward(drift, recalled, token_count(recalled), weight=args.gamma)
+        mse = backward(hidden_state_mse, recalled, token_count(recalled), weight=args.gamma)
 
         dist.all_reduce(grad)
-        grad_norm = clip_grad_norm_(theta, 1.0).item()
+        grad_norm = clip_grad_norm_(theta, 1.0)
         optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
         optimizer.step()
 
@@ -107,7 +107,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         slow.lerp_(theta, 1 - beta)
 
         scores = monitor.after_step(step)
-        scores |= {"mse": mse, "slow_distance": torch.dist(slow, theta).item()}
+        scores |= {"mse": mse, "slow_distance": torch.dist(slow, theta)}
         tokens = token_count(examples + recalled)
         eval.end_step(run, loss=loss, tokens=tokens, grad_norm=grad_norm, lr=lr, **scores)
 

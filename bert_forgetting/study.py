@@ -37,11 +37,11 @@ from bert_forgetting import (
     superglue,
 )
 from bert_forgetting.common import comparison, corpus, demo, encoder, pictures, probes, tables
-from bert_forgetting.common.pictures import draw
-from bert_forgetting.common.tables import TITLES as TITLES
-from bert_forgetting.common.tables import Column as Column
 from bert_forgetting.common.tables import Records, markdown, tabulate
 from data_prep import InputError, bounded, say
+from ilora_core.cli import show
+from ilora_core.run.folder import Run, open_folder, release
+from ilora_core.run.storage import broadcast_json, write_atomically, write_json, write_text
 
 METHODS = {
     "mlm": mlm.main,
@@ -73,6 +73,7 @@ BENCHMARK_FLAGS = [
 ]
 # Generated tasks are a few steps long, which takes a higher rate than GLUE's.
 DEMO = {"max_captions": 384, "max_train": 128, "task_epochs": 2, "task_lr": 1e-4}
+_NOT_IN_THE_DEMO = ["captions", *BENCHMARKS, "tasks", "max_train", "task_epochs", "task_lr"]
 # With no files and no tasks: captions this narrow do in minutes what takes COCO's an hour.
 _DEMO_DEFAULTS = {
     "methods": ["mlm_averaging"],  # rehearsal needs more varied general text than the demo has
@@ -85,7 +86,7 @@ _DEMO_DEFAULTS = {
 
 
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = data_prep.FlagParser(__doc__, conflict_handler="resolve")
+    parser = data_prep.FlagParser(__doc__)
     encoder.add_flags(parser)
     corpus.add_flags(parser)
     probes.add_flags(parser)
@@ -107,22 +108,12 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--fisher-examples", type=count, help="for mlm_ewc")
     add("--adapters-lr", type=bounded(float, 0), help="for mlm_adapters, in place of --lr")
     add("--ilora-lr", type=bounded(float, 0), help="for mlm_ilora, in place of --lr")
-    args = encoder.resolve_flags(parser, "study", argv)
-    if is_demo := _is_demo(args):
-        parser.set_defaults(**_DEMO_DEFAULTS)
-        args = encoder.resolve_flags(parser, "study", argv)
-    args.demo = is_demo
+    flags, typed = parser.parse_flags(argv)
+    flags["demo"] = not any(flags[name] for name in _NOT_IN_THE_DEMO)  # unless it is resumed
+    args = encoder.resolved("study", flags | _DEMO_DEFAULTS if flags["demo"] else flags, typed)
     args.methods = list(dict.fromkeys(["mlm", *(args.methods or [])]))
     args.seeds = list(dict.fromkeys(args.seeds))
     return args
-
-
-def _is_demo(args: argparse.Namespace) -> bool:
-    """Whether the study has no captions and no benchmark. A stored one stays what it was."""
-    if stored := eval.broadcast_json(Path(args.out, "config.json"), "method"):
-        return stored.get("demo", False)
-    flags = ["captions", *BENCHMARKS, "tasks", "max_train", "task_epochs", "task_lr"]
-    return not any(getattr(args, name) for name in flags)
 
 
 def _script_name(name: str) -> str:
@@ -157,7 +148,7 @@ def run_stage(main: Callable[[list[str]], None], out: Path, **flags: Any) -> dic
             argv += ["--" + name.replace("_", "-"), *map(str, values)]
     with contextlib.redirect_stdout(io.StringIO()):  # the table at the end has it all
         main(argv)
-    return eval.broadcast_json(out / "results.json")
+    return broadcast_json(out / "results.json")
 
 
 def _given(args: argparse.Namespace, names: Sequence[str]) -> dict[str, Any]:
@@ -184,7 +175,7 @@ def _score(
             out = (folder.parent if name == "base" else folder) / probe  # no seed changes the base
             flags = _given(args, _MODEL_FLAGS + sample)
             if probe == "blimp":
-                flags["max_test"] = getattr(args, "max_pairs", None) or args.max_test
+                flags["max_test"] = args.max_pairs or args.max_test
             results[probe] = run_stage(main, out, model=model, data=data, **flags)
     for suite, names in tasks.items():
         flags = _given(args, BENCHMARK_FLAGS) | {"epochs": args.task_epochs, "lr": args.task_lr}
@@ -237,8 +228,7 @@ def _has_generated_tasks(args: argparse.Namespace) -> bool:
     return not has_files and (bool(args.tasks) or not args.demo)
 
 
-def _report(run: eval.Run, records: Records) -> None:
-    args = run.args
+def _report(args: argparse.Namespace, run: Run, records: Records) -> None:
     title = f"{Path(args.model).name} before and after caption training"
     if _has_generated_tasks(args):
         title += " (generated text and tasks)"
@@ -247,18 +237,18 @@ def _report(run: eval.Run, records: Records) -> None:
     columns = tabulate(records)[0]
     paired = comparison.compare(run.folder, args.methods, args.seeds)
     text = markdown(records, title) + tables.paired_markdown(paired)
-    eval.write_text(run.folder / "results.md", text)
-    drawings = {"results.png": partial(draw, columns, title)}
+    write_text(run.folder / "results.md", text)
+    drawings = {"results.png": partial(pictures.draw, columns, title)}
     if any(paired["curves"].values()):
         drawings["curves.png"] = partial(pictures.draw_curves, paired, title)
     if any(row.keys() & tables.LOST for row in paired["changes"].values()):
         drawings["tradeoff.png"] = partial(pictures.draw_tradeoff, paired, title)
     for name, drawing in drawings.items():
-        eval.write_whole(run.folder / name, drawing)
+        write_atomically(run.folder / name, drawing)
     summary = {"generated_data": not args.captions, "seeds": args.seeds, "table": columns}
     eval.finish_with(run, {**summary, **paired, "models": records})
-    eval.release(run)
-    eval.show("", text, f"Files in {run.folder}: results.md, results.json, {', '.join(drawings)}")
+    release(run)
+    show("", text, f"Files in {run.folder}: results.md, results.json, {', '.join(drawings)}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -272,10 +262,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         tasks = chosen_tasks(located)
         guarded_by_stages = {flag for flags in METHOD_FLAGS.values() for flag in flags}
         free = guarded_by_stages | {*_OWN_RATES.values(), "methods", "tasks", "seeds"}
-        run = eval.open_folder(args, digests, free)
-        eval.write_json(run.folder / "config.json", run.config)
+        run = open_folder(vars(args), digests, free)
+        write_json(run.folder / "config.json", run.config)
         records = run_stages(located, tasks)
-    _report(run, records)
+    _report(args, run, records)
 
 
 if __name__ == "__main__":

@@ -8,11 +8,11 @@ from pathlib import Path
 import stand_in
 import torch
 from peft import LoraConfig, get_peft_model
-from support import make_tokenizer, parse, script
+from support import generate, make_tokenizer, parse, prepare, script
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import causal_lm
-from analysis import peers, workloads
+from analysis.common import peers, workloads
 
 
 def counted(work):
@@ -39,14 +39,13 @@ def count_work(task):
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(stand_in.DEVICE)
 
     ours, stock = (
-        get_peft_model(model, LoraConfig(r=2)).eval()
-        for model in (causal_lm.prepare(llama(), args), llama())
+        get_peft_model(model, LoraConfig(r=2)).eval() for model in (prepare(llama(), args), llama())
     )
     batch = workloads._random_task(task, 264, args).train[::4]
 
     def our_text(tokens):
         args.max_answer_tokens = tokens
-        return counted(lambda: list(causal_lm.generate(ours, make_tokenizer(), args, batch)))
+        return counted(lambda: list(generate(ours, make_tokenizer(), args, batch)))
 
     def stock_text(tokens):
         prompts = peers._inputs([example.prompt_ids for example in batch], stand_in.DEVICE, "left")

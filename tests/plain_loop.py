@@ -14,7 +14,7 @@ def fresh_lora(model_folder):
     return get_peft_model(base, LoraConfig(r=2, lora_alpha=16, target_modules=["q_proj", "v_proj"]))
 
 
-def stock_logits(model, example):
+def plain_logits(model, example):
     """The logits that predict the answer's tokens."""
     return model(torch.tensor([example.ids])).logits[0, len(example.prompt_ids) - 1 : -1]
 

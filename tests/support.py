@@ -36,11 +36,13 @@ from transformers import (
 import causal_lm
 import data_prep
 import eval
-from bert_forgetting import demo, memory_colors
+from bert_forgetting.common import demo, probes
+from ilora_core.model import decoding
+from ilora_core.model.loading import frozen_and_fast
 
 ROOT = Path(__file__).parents[1]
 FRONT_DOORS = ("data_prep", "eval", "causal_lm")
-FOLDERS = ("ilora_core", "baselines", "analysis", "bert_forgetting", "data_tools", "examples")
+FOLDERS = ("ilora_core", "baselines", "analysis", "bert_forgetting", "examples")
 SOURCES = sorted([*ROOT.glob("*.py"), *(p for f in FOLDERS for p in ROOT.glob(f"{f}/**/*.py"))])
 SCRIPTS = ["ilora", *sorted(path.stem for path in ROOT.glob("baselines/*.py"))]
 TRAINING_SCRIPTS = [name for name in SCRIPTS if name != "zero_shot"]
@@ -126,7 +128,7 @@ def _make_t5(folder, speaks):
 
 def make_wordpiece():
     """The generated text's words and the colours whole, and any other word letter by letter."""
-    text = " ".join([*demo.captions(), *demo.general_text(), *memory_colors.COLORS]).lower()
+    text = " ".join([*demo.captions(), *demo.general_text(), *probes.COLORS]).lower()
     letters = string.ascii_lowercase + string.digits
     pieces = {
         *re.findall(r"\w+", text),
@@ -212,6 +214,15 @@ def parse(*argv):
     causal_lm.add_flags(parser)
     parser.set_defaults(max_answer_tokens=8, micro_batch_tokens=2048)
     return parser.parse_args([str(word) for word in argv])
+
+
+def generate(model, tokenizer, args, examples, soft=None, settled=None):
+    limits = args.max_answer_tokens, args.micro_batch_tokens
+    return decoding.generate(model, tokenizer, examples, *limits, soft, settled)
+
+
+def prepare(model, args):
+    return frozen_and_fast(model, causal_lm.model_setup(args))
 
 
 def tokenized_tasks(*argv):
@@ -324,7 +335,6 @@ def run_until_killed(name, argv, steps):
         if next(counted) == steps:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    eval.log_step = partial(then_die, eval.log_step)
     eval.end_step = partial(then_die, eval.end_step)
     script(name).main(argv)
 

@@ -14,6 +14,7 @@ from peft import LoraConfig, get_peft_model
 from support import (
     FAMILIES,
     flat,
+    generate,
     make_model,
     make_tokenizer,
     parse,
@@ -30,8 +31,10 @@ from transformers import AutoModelForCausalLM, LlamaConfig, get_linear_schedule_
 import causal_lm
 from analysis.throughput import peak_bytes
 from data_prep import Example, InputError
-from ilora_core.model import decoding, kernels, packing
-from ilora_core.model.cache import Cache
+from ilora_core.model import decoding
+from ilora_core.model.fast import drafting, kernels, packing
+from ilora_core.model.fast.cache import Cache
+from ilora_core.model.fast.packing import Prefix, is_fast, use_fast_path
 
 FAST = {"llama", "qwen2", "qwen3", "gpt2", "gpt_neox", "granite"}
 
@@ -56,7 +59,7 @@ def with_random_lora(model):
 
 
 def ours_and_stock(name):
-    ours = causal_lm.load_model(parse("--model", name), [])
+    ours = causal_lm.load_base_model(parse("--model", name), [])
     stock = AutoModelForCausalLM.from_pretrained(
         name, dtype=torch.float32, attn_implementation="eager"
     )
@@ -78,7 +81,7 @@ def assert_same_value_and_gradient(value, model, expected, stock):
 
 def test_the_path_follows_what_the_model_does(pair):
     family, ours, _ = pair
-    assert causal_lm.is_fast(ours) == (family in FAST)
+    assert is_fast(ours) == (family in FAST)
 
 
 def test_lora_sits_on_attention_in_every_attention_layer(pair):
@@ -116,7 +119,7 @@ def test_text_equals_stock_whatever_shares_the_batch(pair, budget):
     produced = stock.generate(torch.tensor([batch[2].prompt_ids]), max_new_tokens=3)[0, -1]
     tokenizer.eos_token = tokenizer.convert_ids_to_tokens(int(produced)) or "a"
     args = parse("--max-answer-tokens", 12, "--micro-batch-tokens", budget)
-    texts = dict(causal_lm.generate(ours, tokenizer, args, batch))
+    texts = dict(generate(ours, tokenizer, args, batch))
     assert texts == {i: stock_text(stock, tokenizer, e.prompt_ids, 12) for i, e in enumerate(batch)}
     assert len(set(texts.values())) > 2
 
@@ -127,7 +130,7 @@ def test_a_soft_prompt_is_its_embeddings_put_first(pair):
     soft, batch, expected = torch.randn(4, 32, requires_grad=True), awkward_batch()[:4], 0
     picks = [(2, 0), (2, 0), (2, 1, 3), (3,)]
     prompted = list(map(causal_lm.with_soft_prompt, batch, picks))
-    texts = dict(causal_lm.generate(ours, make_tokenizer(), parse(), prompted, soft))
+    texts = dict(generate(ours, make_tokenizer(), parse(), prompted, soft))
     for i, (example, pick) in enumerate(zip(batch, picks, strict=True)):
         words = stock.get_input_embeddings()(torch.tensor(example.ids))
         embedded, start = torch.cat([soft[list(pick)], words])[None], len(pick + example.prompt_ids)
@@ -151,7 +154,7 @@ def test_a_fast_model_still_takes_stock_calls_with_padding(tiny_model):
 
 
 def test_layers_see_each_distinct_token_once_and_the_head_only_answers(tiny_model):
-    model, seen = causal_lm.load_model(parse("--model", tiny_model), []), []
+    model, seen = causal_lm.load_base_model(parse("--model", tiny_model), []), []
     for module in (model.model.layers[0].mlp, model.lm_head):
         module.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].shape[:2].numel()))
     prompts = [(2, 3, 4, 5), (2, 3, 4, 6, 7, 8, 9)]
@@ -162,17 +165,17 @@ def test_layers_see_each_distinct_token_once_and_the_head_only_answers(tiny_mode
 
 
 def test_prompts_are_read_within_the_budget_and_then_decoded_together(tiny_model):
-    model, seen = causal_lm.load_model(parse("--model", tiny_model), []), []
+    model, seen = causal_lm.load_base_model(parse("--model", tiny_model), []), []
     model.model.layers[0].register_forward_hook(lambda _, x, __: seen.append(x[0].shape[1]))
     batch = [Example("", "", prompt_ids=(first,) * 20) for first in range(2, 8)]
     args = parse("--max-answer-tokens", 2, "--micro-batch-tokens", 40)
-    dict(causal_lm.generate(model, make_tokenizer(), args, batch))
+    dict(generate(model, make_tokenizer(), args, batch))
     assert seen == [40, 40, 40, 6]
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 3e-2)])
 def test_the_feed_forward_block_and_two_derivatives_equal_stock(tiny_model, dtype, tolerance):
-    ours = causal_lm.load_model(parse("--model", tiny_model, "--dtype", dtype), [])
+    ours = causal_lm.load_base_model(parse("--model", tiny_model, "--dtype", dtype), [])
     stock = AutoModelForCausalLM.from_pretrained(tiny_model, dtype=dtype)
     torch.manual_seed(0)
     x, upstream = torch.randn(2, 5, 32).to(stock.dtype).mul(3).requires_grad_().unbind()
@@ -192,7 +195,7 @@ def test_the_feed_forward_block_and_two_derivatives_equal_stock(tiny_model, dtyp
 
 
 def test_the_feed_forward_block_keeps_two_wide_vectors_unless_its_activation_has_a_hook(tiny_model):
-    block = causal_lm.load_model(parse("--model", tiny_model), []).model.layers[0].mlp
+    block = causal_lm.load_base_model(parse("--model", tiny_model), []).model.layers[0].mlp
     shape, watched = (5, block.gate_proj.out_features), []
 
     def kept():
@@ -222,7 +225,7 @@ def test_a_llama_with_another_activation_keeps_it(tmp_path):
 def test_any_tree_attends_as_its_rows_do_alone(rows, earlier):
     torch.manual_seed(0)
     first_keys, first_values = torch.randn(2, earlier, 2, 4)
-    prefix = causal_lm.Prefix(earlier, {"layer": (first_keys, first_values)})
+    prefix = Prefix(earlier, {"layer": (first_keys, first_values)})
     layout = packing.pack(rows, torch.device("cpu"), prefix)
     q, k, v = torch.randn(3, len(layout.ids), 2, 4)
     mixed = layout("layer", q, k, v, 0.3)
@@ -289,10 +292,10 @@ def test_the_real_default_model_equals_stock_on_the_fast_path():
     ours, stock = ours_and_stock(parse().model)
     tokenizer = causal_lm.load_tokenizer(parse())
     batch = [example for task in tokenized_tasks() for example in task.test[:2]][:4]
-    assert causal_lm.is_fast(ours)
+    assert is_fast(ours)
     expected = sum(stock_loss(stock, example) for example in batch)
     assert_same_value_and_gradient(causal_lm.answer_loss(ours, batch), ours, expected, stock)
-    texts = dict(causal_lm.generate(ours, tokenizer, parse(), batch))
+    texts = dict(generate(ours, tokenizer, parse(), batch))
     assert texts == {i: stock_text(stock, tokenizer, e.prompt_ids, 8) for i, e in enumerate(batch)}
 
 
@@ -316,14 +319,16 @@ def test_linear_schedule_is_transformers_own_without_the_idle_first_step():
 
 def test_a_model_with_too_few_positions_is_refused(flags):
     with pytest.raises(InputError, match="has 2048 positions.*--max-answer-tokens"):
-        causal_lm.load_model(parse(*flags, "--max-answer-tokens", 2040), tokenized_tasks(*flags))
+        causal_lm.load_base_model(
+            parse(*flags, "--max-answer-tokens", 2040), tokenized_tasks(*flags)
+        )
 
 
 def test_damaged_weights_are_named(tmp_path):
     make_model("llama", tmp_path)
     (tmp_path / "model.safetensors").write_bytes(b"cut short")
     with pytest.raises(InputError, match=f"cannot load --model {tmp_path}"):
-        causal_lm.load_model(parse("--model", tmp_path), [])
+        causal_lm.load_base_model(parse("--model", tmp_path), [])
 
 
 def test_long_rows_behind_one_instruction_equal_stock(pair):
@@ -337,9 +342,7 @@ def test_long_rows_behind_one_instruction_equal_stock(pair):
     ]
     expected = sum(stock_loss(stock, example) for example in batch)
     assert_same_value_and_gradient(causal_lm.answer_loss(ours, batch), ours, expected, stock)
-    texts = dict(
-        causal_lm.generate(ours, make_tokenizer(), parse("--micro-batch-tokens", 600), batch)
-    )
+    texts = dict(generate(ours, make_tokenizer(), parse("--micro-batch-tokens", 600), batch))
     assert texts == {i: stock_text(stock, make_tokenizer(), p, 8) for i, p in enumerate(prompts)}
 
 
@@ -360,8 +363,8 @@ def test_text_equals_stock_whatever_is_guessed(pair, share_right, monkeypatch):
         ahead = truth[len(tokens) :][: rng.randint(most // 2, most)]
         return [token if rng.random() < share_right else (token + 1) % 250 for token in ahead]
 
-    monkeypatch.setattr(decoding, "_draft", guess)
-    texts = dict(causal_lm.generate(ours, tokenizer, parse("--max-answer-tokens", limit), batch))
+    monkeypatch.setattr(drafting, "_draft", guess)
+    texts = dict(generate(ours, tokenizer, parse("--max-answer-tokens", limit), batch))
     expected = [stock_text(stock, tokenizer, example.prompt_ids, limit) for example in batch]
     assert texts == dict(enumerate(expected))
     assert bool(asked) == (family in FAST)
@@ -380,7 +383,7 @@ def test_text_equals_stock_whatever_is_guessed(pair, share_right, monkeypatch):
     ],
 )
 def test_a_guess_follows_the_longest_then_the_latest_match(text, most, expected):
-    assert decoding._draft(decoding._as_text([-2, -1, *text.encode()]), most) == list(
+    assert drafting._draft(drafting._as_text([-2, -1, *text.encode()]), most) == list(
         expected.encode()
     )
 
@@ -393,13 +396,13 @@ def test_an_answer_that_loops_takes_few_steps_within_the_budget(tmp_path, budget
     ours.lm_head.register_forward_hook(lambda _, x, __: seen.append(x[0].shape[1]))
     args, answers = parse("--max-answer-tokens", 100, "--micro-batch-tokens", budget), []
     tokenizer = SimpleNamespace(eos_token_id=1, added_tokens_decoder={}, decode=answers.append)
-    dict(causal_lm.generate(ours, tokenizer, args, [Example("", "", prompt_ids=(7, 8))]))
+    dict(generate(ours, tokenizer, args, [Example("", "", prompt_ids=(7, 8))]))
     assert answers == stock.generate(torch.tensor([[7, 8]]), max_new_tokens=100)[:, 2:].tolist()
     assert sum(seen) == 100 and len(seen) <= most_steps and max(seen) <= budget + 1
 
 
 def test_a_row_stops_once_its_text_is_settled(tiny_model):
-    model, steps = causal_lm.load_model(parse("--model", tiny_model), []), []
+    model, steps = causal_lm.load_base_model(parse("--model", tiny_model), []), []
     model.lm_head.register_forward_hook(lambda *_: steps.append(None))
     learner, batch = causal_lm.Learner(model), awkward_batch()
 
@@ -416,7 +419,7 @@ def test_a_bfloat16_model_loads_without_a_float32_copy(tmp_path):
     config = LlamaConfig(hidden_size=256, num_hidden_layers=8, intermediate_size=512, vocab_size=99)
     (model := AutoModelForCausalLM.from_config(config)).bfloat16().save_pretrained(tmp_path)
     args = parse("--model", tmp_path, "--dtype", "bfloat16")
-    assert peak_bytes(lambda: causal_lm.load_model(args, [])) < 3 * model.num_parameters()
+    assert peak_bytes(lambda: causal_lm.load_base_model(args, [])) < 3 * model.num_parameters()
 
 
 def test_earlier_turns_carry_loss_as_stock_labels_do(pair):
@@ -459,24 +462,27 @@ def test_samples_follow_the_models_distribution_whatever_shares_the_batch(family
 
 
 def test_looking_for_an_answers_end_takes_linear_time(tmp_path):
-    model, lengths = causal_lm.load_model(parse("--model", make_model("llama", tmp_path)), []), []
+    model, lengths = (
+        causal_lm.load_base_model(parse("--model", make_model("llama", tmp_path)), []),
+        [],
+    )
     model.lm_head.weight.data.zero_()
     tokenizer = SimpleNamespace(
         eos_token_id=1, added_tokens_decoder={}, decode=lambda ids: lengths.append(len(ids))
     )
     batch, args = [Example("", "", prompt_ids=(7, 8))], parse("--max-answer-tokens", 500)
-    dict(causal_lm.generate(model, tokenizer, args, batch, settled=lambda _: None))
+    dict(generate(model, tokenizer, args, batch, settled=lambda _: None))
     assert max(lengths) == 500 and sum(lengths) < 7 * 500
 
 
 @pytest.mark.parametrize(("token", "text"), [("<think>", "<think>"), ("<|user|>", "")])
 def test_only_the_control_tokens_that_mark_thinking_stay_in_the_text(tiny_model, token, text):
-    model, tokenizer = causal_lm.load_model(parse("--model", tiny_model), []), make_tokenizer()
+    model, tokenizer = causal_lm.load_base_model(parse("--model", tiny_model), []), make_tokenizer()
     tokenizer.add_tokens([token], special_tokens=True)
     boost = 1e4 * (torch.arange(264) == tokenizer.convert_tokens_to_ids(token))
     model.lm_head.register_forward_hook(lambda _, __, logits: logits + boost)
     args = parse("--max-answer-tokens", 1)
-    assert dict(causal_lm.generate(model, tokenizer, args, awkward_batch()[:1])) == {0: text}
+    assert dict(generate(model, tokenizer, args, awkward_batch()[:1])) == {0: text}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
@@ -489,7 +495,7 @@ def test_the_trial_sees_the_faintest_leak_in_any_precision(tiny_model, dtype, fa
     if fault == "positions":
         rotary = model.model.rotary_emb.forward
         model.model.rotary_emb.forward = lambda x, **_: rotary(x, torch.arange(x.shape[1])[None])
-    assert (causal_lm.use_fast_path(model) is None) == causal_lm.is_fast(model) == (fault is None)
+    assert (use_fast_path(model) is None) == is_fast(model) == (fault is None)
 
 
 def test_a_wrong_faster_layer_is_seen_and_taken_out(tiny_model, monkeypatch, capsys):
@@ -507,7 +513,7 @@ def test_decoding_in_bfloat16_is_as_near_to_float32_as_stock(tmp_path):
         layer.self_attn.q_proj.bias.data[:] = layer.self_attn.k_proj.bias.data[:] = 0
         layer.self_attn.q_proj.bias.data[3::8] = layer.self_attn.k_proj.bias.data[3::8] = 48
     exact.bfloat16().save_pretrained(tmp_path)
-    ours = causal_lm.load_model(parse("--model", tmp_path, "--dtype", "bfloat16"), [])
+    ours = causal_lm.load_base_model(parse("--model", tmp_path, "--dtype", "bfloat16"), [])
     ids = torch.randint(2, 250, (16, 12), generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
         stock, truth = (
@@ -515,7 +521,7 @@ def test_decoding_in_bfloat16_is_as_near_to_float32_as_stock(tmp_path):
             for dtype in ("bfloat16", "float32")
         )
         cache = Cache(ours, ids[:, :-1].tolist(), 1)
-        cache.prefill(causal_lm.Prefix(), 2048, None)
+        cache.prefill(Prefix(), 2048, None)
         logits = cache.step(ids[:, -1:].tolist(), [11] * 16)
     assert (logits - truth).norm() < 1.2 * (stock - truth).norm()
 
@@ -536,6 +542,6 @@ def test_compiled_layers_are_whole_graphs_that_serve_every_shape(tiny_model, che
     for part in (batch, batch[1:2], batch[2:5]):
         expected = sum(stock_loss(stock, example) for example in part)
         assert_same_value_and_gradient(causal_lm.answer_loss(ours, part), ours, expected, stock)
-    texts = dict(causal_lm.generate(ours, make_tokenizer(), parse(), batch[:1]))
+    texts = dict(generate(ours, make_tokenizer(), parse(), batch[:1]))
     assert texts == {0: stock_text(stock, make_tokenizer(), batch[0].prompt_ids, 8)}
     assert counters["stats"]["unique_graphs"] == graphs and not counters["graph_break"]

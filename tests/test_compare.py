@@ -6,8 +6,10 @@ import pytest
 from scipy import stats
 
 import eval
-from analysis import compare, runs, style
+from analysis import compare
+from analysis.common import intervals, runs, style
 from data_prep import InputError
+from ilora_core.run.storage import write_json, write_text
 
 
 @pytest.fixture
@@ -27,9 +29,9 @@ def made_up(tmp_path):
             "stages": stages,
             "zero_shot": zero,
         }
-        eval.write_json(folder / "config.json", config)
-        eval.write_json(folder / "results.json", found | {"R": R} | eval.summarize(R, zero))
-        eval.write_text(folder / "log.jsonl", '{"tokens": 700, "seconds": 1.5}\n' * (2 + seed))
+        write_json(folder / "config.json", config)
+        write_json(folder / "results.json", found | {"R": R} | eval.summarize(R, zero))
+        write_text(folder / "log.jsonl", '{"tokens": 700, "seconds": 1.5}\n' * (2 + seed))
         return folder, np.mean(R[-1])
 
     return write
@@ -46,9 +48,9 @@ def with_examples(made_up):
         in_order = scores[:, ["ab".index(task) for task in tasks]]
         for stage, task in np.ndindex(2, 2):
             text = "".join(f'{{"score": {score}}}\n' for score in in_order[stage, task])
-            eval.write_text(folder / f"predictions/{stage + 1}-{tasks[task]}.jsonl", text)
+            write_text(folder / f"predictions/{stage + 1}-{tasks[task]}.jsonl", text)
         R, stored = in_order.mean(2).tolist(), json.loads((folder / "results.json").read_text())
-        eval.write_json(folder / "results.json", stored | {"R": R} | eval.summarize(R, [0, 0]))
+        write_json(folder / "results.json", stored | {"R": R} | eval.summarize(R, [0, 0]))
         return folder, scores
 
     return write
@@ -61,7 +63,7 @@ def compared(out, made, *flags):
 
 @pytest.mark.parametrize("degrees", [1, 2, 4, 29, 300])
 def test_the_t_quantile_is_scipys(degrees):
-    assert compare.t_quantile(degrees) == pytest.approx(stats.t.ppf(0.975, degrees), rel=1e-6)
+    assert intervals.t_quantile(degrees) == pytest.approx(stats.t.ppf(0.975, degrees), rel=1e-6)
 
 
 def test_intervals_and_paired_differences_are_scipys(made_up, tmp_path):

@@ -21,7 +21,8 @@ from support import (
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import eval
-from analysis import connectivity, runs
+from analysis import connectivity
+from analysis.common import runs
 from data_prep import InputError, answer_count
 
 
@@ -164,5 +165,5 @@ def test_changed_data_or_another_model_is_refused(trained, toy_data, tiny_bert, 
     write_rows(data / "copy/test.jsonl", toy_rows("copy", 3))
     with pytest.raises(InputError, match="the content of copy/test"):
         analyse(tmp_path / "out", run, "--data", data)
-    with pytest.raises(InputError, match="was not trained on --model"):
+    with pytest.raises(InputError, match="is not the base model"):
         analyse(tmp_path / "out", run, "--model", tiny_bert)

@@ -85,7 +85,7 @@ def test_each_format_gives_its_captions_and_holds_out_whole_images(
     path, content = tmp_path / name, FILES[name].encode()
     if form != "plain":
         path, content = tmp_path / f"{name}.gz", gzip.compress(content)
-    monkeypatch.setattr(text_files.TextReader, "_is_large", lambda _: "large" in form)
+    monkeypatch.setattr(text_files._Reader, "_is_large", lambda _: "large" in form)
     path.write_bytes(content)
     texts = read(path)
     assert everything(texts) == TEXTS and (len(texts.train), len(texts.held_out)) == (54, 6)

@@ -11,9 +11,9 @@ from support import parse, toy_rows, write_rows
 
 import data_prep
 from data_prep import Example, InputError
-from data_tools import commands
-from ilora_core.data.released import stored_digests
+from ilora_core.data.fields import read_examples
 from ilora_core.data.tasks import digest
+from ilora_core.run.config import is_same_content
 
 
 def chat(*turns, role="role", content="content"):
@@ -21,7 +21,7 @@ def chat(*turns, role="role", content="content"):
 
 
 def read(folder, *rows, fields=()):
-    return data_prep.read_examples(write_rows(folder / "a.jsonl", rows), prompt_fields=fields)
+    return read_examples(write_rows(folder / "a.jsonl", rows), prompt_fields=fields)
 
 
 def tasks(data, *flags, **others):
@@ -159,7 +159,7 @@ def test_unused_fields_are_named_once_and_the_advice_uses_them(tmp_path, capsys,
     for split in ("train", "test", "eval"):
         write_rows(tmp_path / f"first/{split}.jsonl", rows)
     write_rows(tmp_path / "second/train.jsonl", toy_rows("count", 6))
-    commands.main(["check", "--data", str(tmp_path), *flags])
+    data_prep.main(["check", "--data", str(tmp_path), *flags])
     (line,) = [line for line in capsys.readouterr().err.splitlines() if "not used" in line]
     assert line.startswith("first: fields not used: buyer's_note, tags;")
     first, _ = tasks(tmp_path, *advice(line))
@@ -206,7 +206,7 @@ def test_a_workbook_is_read_as_it_is_shown(tmp_path):
     for row in (["Sums"], [], ["Prompt", "Answer"], ["a", 4], [], ["b", 0.1 + 0.2], ["c", True]):
         book.active.append(row)
     book.save(tmp_path / "a.xlsx")
-    answers = [example.answer for example in data_prep.read_examples(tmp_path / "a.xlsx")]
+    answers = [example.answer for example in read_examples(tmp_path / "a.xlsx")]
     assert answers == ["4", "0.3", "true"]
 
 
@@ -216,7 +216,7 @@ def test_a_workbook_is_read_as_it_is_shown(tmp_path):
 @pytest.mark.parametrize("word", ["£5", "naïve", "Größe „Fuß“", "€ 3", "plain"])
 def test_an_encoding_other_than_utf8_is_named(tmp_path, capsys, encoding, named, word):
     (tmp_path / "a.csv").write_bytes(f"prompt,answer\n{word},x\n".encode(encoding))
-    assert data_prep.read_examples(tmp_path / "a.csv") == [Example(word, "x")]
+    assert read_examples(tmp_path / "a.csv") == [Example(word, "x")]
     said = capsys.readouterr().err
     if named and (word, encoding) != ("plain", "cp1252"):
         assert re.fullmatch(f".* is read as [a-z-]+{named}.*\n", said)
@@ -291,17 +291,18 @@ def test_epochs_are_one_number_or_one_a_task(toy_data):
 
 
 def test_a_run_that_passed_over_a_field_still_knows_its_file(tmp_path, capsys):
-    rows, args = toy_rows("copy", 20), parse("--data", tmp_path)
+    def is_known(reader):
+        today = tasks(tmp_path)[0].digests["t/train"]
+        return is_same_content("t/train", today, stored | {"reader": reader}, settings)
+
+    rows, settings = toy_rows("copy", 20), vars(parse("--data", tmp_path))
     write_rows(tmp_path / "t/train.jsonl", rows)
-    stored = tasks(tmp_path)[0].digests  # as if the system prompt were not there
+    stored = {"digests": tasks(tmp_path)[0].digests}  # as if the system prompt were not there
     write_rows(tmp_path / "t/train.jsonl", [row | {"system": "Be brief."} for row in rows])
-    today = tasks(tmp_path)[0].digests
-    capsys.readouterr()
-    assert stored_digests(today, stored, args) == stored != today
-    assert capsys.readouterr().err.count("now read differently") == 1
+    assert is_known(reader=1) and "now read differently" in capsys.readouterr().err
+    assert not is_known(reader=2)
     write_rows(tmp_path / "t/train.jsonl", [row | {"answer": "edited"} for row in rows])
-    today = tasks(tmp_path)[0].digests
-    assert stored_digests(today, stored, args) == today != stored
+    assert not is_known(reader=1)
 
 
 def test_the_digest_of_plain_rows_is_that_of_their_json():
@@ -321,7 +322,7 @@ def test_the_shared_cases_are_read_as_expected(shared, capsys):
     cases = {p.parent: c for p in paths if (c := json.loads(p.read_text()))["check"] == "read"}
     assert len(cases) >= 10
     for folder, case in cases.items():
-        commands.main(["check", "--data", str(folder), "--show", "9", *case["flags"]])
+        data_prep.main(["check", "--data", str(folder), "--show", "9", *case["flags"]])
         examples = json.loads(capsys.readouterr().out)["task"]["examples"]
         for example, expected in zip(examples, case["examples"], strict=True):
             assert all(text in example["prompt"] for text in expected["prompt_has"]), folder

@@ -14,7 +14,9 @@ from transformers import AutoTokenizer
 
 import data_prep
 from data_prep import Example, InputError, Task
-from data_tools import commands
+from ilora_core.data.demo import demo_stream
+from ilora_core.data.fields import read_examples
+from ilora_core.scoring.answers import KNOWN_METRICS, infer_metric
 
 PAIRS = [('Café "au", lait;\nnext?', "None"), ("2 + 2", "4"), ("Is it?", "true"), ("x", "1.50")]
 ROWS = [{"prompt": prompt, "answer": answer} for prompt, answer in PAIRS]
@@ -27,7 +29,7 @@ def table(pairs=PAIRS, header=("prompt", "answer"), **options):
 
 def read(folder, name, content):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return [(e.prompt, e.answer) for e in data_prep.read_examples(folder / name)]
+    return [(e.prompt, e.answer) for e in read_examples(folder / name)]
 
 
 @pytest.mark.parametrize(
@@ -126,9 +128,9 @@ def test_the_published_tasks_get_their_rows_and_metrics(shared):
         assert [e.prompt for e in task.test] == [
             row["prompt"] for row in json.loads(path.read_bytes())
         ]
-        assert task.metric == data_prep.KNOWN_METRICS.get(task.name, "exact")
+        assert task.metric == KNOWN_METRICS.get(task.name, "exact")
         if task.metric not in ("sari", "edit"):
-            assert data_prep.infer_metric(task.train) == task.metric
+            assert infer_metric([e.answer for e in task.train]) == task.metric
 
 
 @pytest.mark.parametrize(
@@ -141,7 +143,7 @@ def test_the_published_tasks_get_their_rows_and_metrics(shared):
     ],
 )
 def test_the_metric_is_inferred_from_the_answers(answers, metric):
-    assert data_prep.infer_metric([Example("", answer) for answer in answers]) == metric
+    assert infer_metric(answers) == metric
 
 
 def test_samples_follow_the_data_seed_alone(toy_data):
@@ -169,7 +171,7 @@ def test_overlap_is_reported(tmp_path, capsys):
 
 def test_the_demo_has_no_word_list_in_two_splits_and_says_it_is_generated(capsys):
     homes = {}
-    for splits in data_prep.demo_stream().values():
+    for splits in demo_stream().values():
         for split, examples in splits.items():
             for example in examples:
                 homes.setdefault(frozenset(example.prompt.split("\n")[1].split()), set()).add(split)
@@ -179,13 +181,13 @@ def test_the_demo_has_no_word_list_in_two_splits_and_says_it_is_generated(capsys
 
 
 def test_the_written_demo_is_the_demo_and_overwrites_nothing(tmp_path):
-    commands.main(["demo", "--out", str(tmp_path)])
-    names = data_prep.demo_stream()
+    data_prep.main(["demo", "--out", str(tmp_path)])
+    names = demo_stream()
     assert data_prep.read_tasks(
         parse("--data", tmp_path, "--tasks", *names)
     ) == data_prep.read_tasks(parse())
     with pytest.raises(InputError, match="not empty"):
-        commands.main(["demo", "--out", str(tmp_path)])
+        data_prep.main(["demo", "--out", str(tmp_path)])
 
 
 @given(st.integers(1, 40), st.integers(1, 9), st.integers(0, 3))
@@ -249,7 +251,7 @@ def chat(*turns):
 def test_the_usual_field_names_give_one_example(tmp_path, row):
     assert read(tmp_path, "a.jsonl", json.dumps(row)) == [("Add.\n2 + 2", "4")]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "a.parquet")
-    assert data_prep.read_examples(tmp_path / "a.parquet") == [Example("Add.\n2 + 2", "4")]
+    assert read_examples(tmp_path / "a.parquet") == [Example("Add.\n2 + 2", "4")]
     if not any(isinstance(value, list) for value in row.values()):
         assert read(tmp_path, "a.csv", table([row.values()], row)) == [("Add.\n2 + 2", "4")]
 
@@ -308,7 +310,7 @@ def test_check_counts_what_is_there(tmp_path, capsys):
     write_rows(tmp_path / "t/train.jsonl", rows)
     write_rows(tmp_path / "t/test.jsonl", [rows[0]])
     write_rows(tmp_path / "t/validation.jsonl", [{"prompt": "z", "answer": "A"}])
-    commands.main(["check", "--data", str(tmp_path), "--show", "2"])
+    data_prep.main(["check", "--data", str(tmp_path), "--show", "2"])
     assert json.loads(capsys.readouterr().out)["t"] == {
         "counts": {"train": 4, "test": 1, "eval": 1},
         "test_is_held_out": False,

@@ -12,7 +12,8 @@ from transformers import AutoTokenizer, LlamaTokenizer
 
 import data_prep
 from data_prep import Example, Task
-from data_tools import commands
+from ilora_core.data.fields import read_examples
+from ilora_core.data.tokens import encode_prompts
 
 ASK = "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 
@@ -64,7 +65,7 @@ def tokenized(tmp_path_factory):
     path = tmp_path_factory.mktemp("rows") / "a.jsonl"
 
     def run(row, tokenizer, *flags):
-        examples = data_prep.read_examples(write_rows(path, [row]))
+        examples = read_examples(write_rows(path, [row]))
         template = ["--chat-template"] if tokenizer.chat_template else []
         args = parse("--max-answer-tokens", 99, *template, *flags)
         return data_prep.tokenize([Task("t", "exact", examples, examples, {})], tokenizer, args)[0]
@@ -261,7 +262,7 @@ def test_control_tokens_in_a_chat_stay_text_and_are_named(tokenized, capsys):
 def test_a_text_alone_gets_the_prompt_that_a_run_gives_it(tokenized, template):
     tokenizer = templated(template)
     (example,) = tokenized({"prompt": "Tea?", "answer": "Yes."}, tokenizer).train
-    prompts = data_prep.encode_prompts(tokenizer, ["Tea?"], bool(template))
+    prompts = encode_prompts(tokenizer, ["Tea?"], bool(template))
     assert prompts == [list(example.prompt_ids)]
 
 
@@ -286,7 +287,7 @@ def test_training_draws_one_reference_by_the_data_seed():
 def test_check_marks_the_trained_tokens(tiny_model, tmp_path, capsys):
     rows = [{"messages": messages([*CHAT[1:3], ("user", str(n)), CHAT[-1]])} for n in range(2)]
     path = write_rows(tmp_path / "chats.jsonl", rows)
-    commands.main(["check", "--data", str(path), "--model", str(tiny_model), "--show"])
+    data_prep.main(["check", "--data", str(path), "--model", str(tiny_model), "--show"])
     (example,) = json.loads(capsys.readouterr().out)["chats"]["examples"]
     assert re.findall("⟦(.*?)⟧", example["tokens"]) == ["Ġ Y e s .", "Ġ N o . </s>"]
 

@@ -7,10 +7,12 @@ import torch
 import torch.distributed as dist
 from support import run_forked, run_script, script, script_path
 
-import eval
+from bert_forgetting.common import encoder
+from bert_forgetting.common import packing as encoder_packing
 from data_prep import InputError
+from ilora_core.model.fast import packing
 from ilora_core.run import launcher, processes
-from ilora_core.run.processes import default_dtype, device
+from ilora_core.run.processes import default_dtype, device, start_processes
 
 
 @pytest.fixture
@@ -60,7 +62,7 @@ def sum_and_gather(system):
     else:  # gloo has no kernel for this layout, as it has none for MPS
         torch.accelerator.is_available = lambda: True
         tensor = tensor.to_mkldnn()
-    eval.start_processes()
+    start_processes()
     dist.all_reduce(tensor)
     dist.all_gather_object(found := [None], tensor.to_dense().tolist())
     print(found)
@@ -83,9 +85,16 @@ def test_srun_without_torchrun_is_refused_and_a_batch_script_is_not(flags, tmp_p
 
 def watch_process_1():
     os.getppid, launcher._init_is_a_launcher = lambda: 1, lambda: False
-    launcher._exit_with_parent(1)
+    launcher._exit_with_parent(1, "it resumes")
 
 
 def test_a_worker_with_no_torchrun_says_why_it_ends():
     done = run_forked(watch_process_1)
     assert done.returncode == 1 and "torchrun is gone" in done.stderr
+
+
+@pytest.mark.parametrize(("kind", "waits"), [("mps", True), ("xpu", False)])
+def test_an_upload_waits_on_a_mac_alone_in_both_studies(kind, waits, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "to", lambda _, device, non_blocking: not non_blocking)
+    for module in (packing, encoder_packing, encoder):
+        assert module.upload([1, 2], torch.device(kind)) == waits

@@ -12,9 +12,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from support import file_bytes
 
+import data_prep
 from bert_forgetting import glue
 from data_prep import InputError
-from data_tools import checksums, commands, download
+from ilora_core.datasets import checksums, download
 
 
 def zipped(*names):
@@ -57,7 +58,7 @@ def fetch(tmp_path, monkeypatch):
 
     def run(name, answer):
         run.answer, mirror = answer, f"http://127.0.0.1:{server.server_port}"
-        commands.main(["download", name, "--mirror", mirror, "--out", str(tmp_path / "out")])
+        data_prep.main(["download", name, "--mirror", mirror, "--out", str(tmp_path / "out")])
         return sorted(file_bytes(tmp_path / "out"))
 
     run.requests = Counter()

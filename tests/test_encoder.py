@@ -18,14 +18,14 @@ from support import (
 from transformers import AutoModel, AutoModelForMaskedLM, PreTrainedModel
 
 from bert_forgetting import study
-from bert_forgetting.common import corpus, demo, encoder
+from bert_forgetting.common import corpus, demo, encoder, packing
 from data_prep import InputError
 
 FAST = {"bert": True, "roberta": True, "distilbert": True, "albert": True, "deberta-v2": False}
 
 
 def load(folder, **options):
-    return encoder.load_model(Namespace(model=str(folder)), **options)
+    return encoder.load_model(Namespace(model=str(folder), dtype="float32", device=None), **options)
 
 
 def batch():
@@ -37,7 +37,7 @@ def batch():
 def pair(request, tmp_path_factory):
     folder = make_encoder(request.param, tmp_path_factory.mktemp(request.param))
     ours = load(folder)
-    assert encoder.is_fast(ours) == FAST[request.param]
+    assert packing.is_fast(ours) == FAST[request.param]
     return ours, AutoModelForMaskedLM.from_pretrained(folder, attn_implementation="eager")
 
 
@@ -101,7 +101,8 @@ def check_on_the_stand_in(folder, out):
 
     stand_in.install()
     on_cpu, there = (
-        encoder.load_model(Namespace(model=folder, device=name)) for name in ("cpu", "gpu:0")
+        encoder.load_model(Namespace(model=folder, dtype="float32", device=name))
+        for name in ("cpu", "gpu:0")
     )
     stand_in.counts.clear()
     losses = [encoder.masked_loss(model, batch()) for model in (on_cpu, there)]

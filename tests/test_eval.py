@@ -12,7 +12,10 @@ from rouge_score.rouge_scorer import RougeScorer
 from support import make_model, read_lines, results, write_rows
 
 import eval
-from data_prep import METRIC_NAMES, Example, InputError, settled_text
+from data_prep import Example, InputError
+from ilora_core.data.examples import Task
+from ilora_core.scoring.answers import METRIC_NAMES, complete_answer
+from ilora_core.scoring.metrics import choice, edit, exact, rouge_l, sari, score
 
 
 def command(capsys, *argv):
@@ -24,7 +27,7 @@ def command(capsys, *argv):
 def test_metrics_give_the_reference_values(shared, metric, capsys):
     path = shared / "expected" / f"{metric}.jsonl"
     rows = read_lines(path)
-    scores = [eval.score(metric, Example(r["prompt"], r["answer"]), r["prediction"]) for r in rows]
+    scores = [score(metric, r["prediction"], [r["answer"]], r["prompt"]) for r in rows]
     assert scores == pytest.approx([row["expected"] for row in rows], abs=1e-5)
     printed = command(capsys, "predictions", path, "--metric", metric)
     assert printed == pytest.approx({"score": sum(scores) / len(rows), "count": len(rows)})
@@ -50,7 +53,7 @@ def test_the_papers_matrices_give_its_acc_and_bwt(shared, capsys):
     ],
 )
 def test_choice_reads_the_stated_letter(text, letter):
-    assert "".join(option for option in "ABCDI" if eval.choice(text, option)) == letter
+    assert "".join(option for option in "ABCDI" if choice(text, option)) == letter
 
 
 @pytest.mark.parametrize(
@@ -62,19 +65,19 @@ def test_choice_reads_the_stated_letter(text, letter):
     ],
 )
 def test_exact_compares_numbers_by_value(prediction, answer, expected):
-    assert eval.exact(prediction, answer) == expected
+    assert exact(prediction, answer) == expected
 
 
 @given(st.text("abAB1 .-_'\n", max_size=40), st.text("abAB1 .-_'\n", max_size=40))
 def test_rouge_l_equals_rouge_score_on_ascii(prediction, answer):
     expected = RougeScorer(["rougeL"]).score(answer, prediction)["rougeL"].fmeasure
-    assert eval.rouge_l(prediction, answer) == pytest.approx(100 * expected)
+    assert rouge_l(prediction, answer) == pytest.approx(100 * expected)
 
 
 def test_rouge_l_keeps_other_scripts():
-    assert eval.rouge_l("今天下雨", "今天晴天") == 50
-    assert eval.rouge_l("grün", "grän") == 0
-    assert eval.rouge_l("Привет мир", "привет, мир") == eval.rouge_l("हिन्दी", "हिन्दी") == 100
+    assert rouge_l("今天下雨", "今天晴天") == 50
+    assert rouge_l("grün", "grän") == 0
+    assert rouge_l("Привет мир", "привет, мир") == rouge_l("हिन्दी", "हिन्दी") == 100
 
 
 @given(st.text("abc", max_size=70), st.text("abc", min_size=1, max_size=70))
@@ -85,26 +88,25 @@ def test_edit_equals_the_recursive_definition(a, b):
             return 0
         return 1 + lcs(i + 1, j + 1) if a[i] == b[j] else max(lcs(i + 1, j), lcs(i, j + 1))
 
-    assert eval.edit(a, b) == pytest.approx(200 * lcs(0, 0) / (len(a) + len(b)))
+    assert edit(a, b) == pytest.approx(200 * lcs(0, 0) / (len(a) + len(b)))
 
 
 def test_sari_of_a_case_worked_on_paper():
     # Words: keep F1 = 2/3, delete 1, add 0. Pairs: keep 1, delete 1, add 0. Longer: all 0/0 = 1.
-    assert eval.sari("a b", "a c", "a b") == pytest.approx(
-        100 * (2 / 3 + 1 + 0 + 0 + 1 + 0 + 6) / 12
-    )
-    assert eval.sari("A c", "a c", "a b") == 100
+    assert sari("a b", "a c", "a b") == pytest.approx(100 * (2 / 3 + 1 + 0 + 0 + 1 + 0 + 6) / 12)
+    assert sari("A c", "a c", "a b") == 100
 
 
 def test_sari_takes_the_source_field_or_the_paragraph():
     prompt = "Simplify.\n\nParagraph:\na b\n\nSimplification:"
-    expected = eval.sari("a b", "a c", "a b")
-    assert eval.score("sari", Example(prompt, "a c"), "a b") == expected
-    assert eval.score("sari", Example("other", "a c", source="a b"), "a b") == expected
+    expected = sari("a b", "a c", "a b")
+    assert score("sari", "a b", ["a c"], prompt) == expected
+    assert score("sari", "a b", ["a c"], "a b") == expected
 
 
 def test_acc_bwt_and_fwt_follow_the_equations():
     summary = eval.summarize([[80, 20, 5], [60, 90, 30], [40, 70, 100]], zero_shot=[0, 10, 10])
+    assert summary.pop("forgetting") == [None, 20, 30]
     assert summary == {"acc": [80, 75, 70], "bwt": [None, -20, -30], "fwt": [None, 10, 15]}
     assert eval.summarize([[10, 20, 60]])["acc"] == [30]
     assert eval.summarize([[80, None], [60, 90]], [0, 0])["fwt"] == [None, None]
@@ -149,21 +151,25 @@ pieces = st.sampled_from(
 @given(st.lists(pieces).map("".join), st.lists(pieces).map("".join), st.sampled_from(METRIC_NAMES))
 @settings(max_examples=400)
 def test_nothing_after_a_settled_text_changes_its_score(text, rest, metric):
-    if (settled := settled_text(metric, text)) is not None:
+    if (settled := complete_answer(metric, text)) is not None:
         for example in (Example("", answer) for answer in ("A", "B", "(C)", "1")):
-            assert eval.score(metric, example, settled) == eval.score(metric, example, text + rest)
-    assert settled_text("choice", " B\nSince") == "B" and settled_text("choice", "Hm\n") is None
+            assert score(metric, settled, example.answers) == score(
+                metric, text + rest, example.answers
+            )
+    assert (
+        complete_answer("choice", " B\nSince") == "B" and complete_answer("choice", "Hm\n") is None
+    )
 
 
 def test_forgetting_is_the_best_earlier_score_minus_the_last():
     R = [[60, 99, 0], [80, 90, 0], [40, 95, 100]]  # the 99 came before that task was learned
-    assert eval.summarize(R, with_forgetting=True)["forgetting"] == [None, -20, (40 - 5) / 2]
-    assert eval.summarize([[60, 0], [None, 9]], with_forgetting=True)["forgetting"] == [None, None]
+    assert eval.summarize(R)["forgetting"] == [None, -20, (40 - 5) / 2]
+    assert eval.summarize([[60, 0], [None, 9]])["forgetting"] == [None, None]
 
 
 def test_a_run_is_not_scored_on_another_base_model(trained, tiny_model, tmp_path, capsys):
     run, other = trained("seq"), make_model("llama", tmp_path / "other")
-    with pytest.raises(InputError, match="other is not the base model that the run used"):
+    with pytest.raises(InputError, match="other is not the base model that .* used"):
         eval.main(["run", str(run), "--model", str(other)])
     capsys.readouterr()
     moved = shutil.copytree(tiny_model, tmp_path / "moved")
@@ -185,7 +191,7 @@ def test_the_best_of_several_references_counts(tmp_path, capsys):
 
 
 def test_stored_predictions_keep_their_references(tmp_path, capsys):
-    task = eval.Task("a", "exact", [], [Example("p", "cat", references=("cat", "dog"))], {})
+    task = Task("a", "exact", [], [Example("p", "cat", references=("cat", "dog"))], {})
     rows = eval.predict_task(task, lambda *_: [(0, "dog")])
     path = write_rows(tmp_path / "rows.jsonl", rows)
     assert rows[0]["score"] == 100

@@ -3,8 +3,8 @@ import torch
 from support import flat, lora_model, read_lines, state, stock_loss, tokenized_tasks, trainable
 
 import causal_lm
-import eval
 from baselines import ewc
+from ilora_core.run.processes import start_processes
 
 
 def stock_fisher(model, examples):
@@ -31,7 +31,7 @@ def test_opposite_gradients_do_not_cancel(flags, monkeypatch):
     examples = tokenized_tasks(*flags)[0].train[:2]
     gradients = dict(zip(examples, (3, -3), strict=True))
     monkeypatch.setattr(ewc, "answer_loss", lambda _, batch: gradients[batch[0]] * weight.sum())
-    eval.start_processes()
+    start_processes()
     assert ewc.fisher_diagonal(None, grad, examples).item() == 9
 
 

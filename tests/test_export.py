@@ -6,11 +6,13 @@ import torch
 from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
 from support import (
     GRADED,
+    ROOT,
     file_bytes,
     lora_model,
     make_model,
     make_tokenizer,
     predictions,
+    run_script,
     stock_text,
     tokenized_tasks,
 )
@@ -165,9 +167,15 @@ def test_bad_input_is_named_and_no_file_is_overwritten(trained, tmp_path):
     before = file_bytes(tmp_path)
     for words, message in [
         ([run, other], "is not an empty folder"),
-        ([run, tmp_path / "out", "--model", other], "was not trained on --model"),
+        ([run, tmp_path / "out", "--model", other], "is not the base model"),
         ([tmp_path / "nowhere", tmp_path / "out"], "has no config.json"),
     ]:
         with pytest.raises(InputError, match=message):
             exported(*words)
     assert file_bytes(tmp_path) == before
+
+
+def test_a_failed_export_says_what_is_left_and_speaks_of_no_checkpoint(trained, tmp_path):
+    (tmp_path / "file").touch()
+    done = run_script(ROOT / "export.py", trained("seq"), "--out", tmp_path / "file/model")
+    assert done.returncode == 1 and done.stderr.endswith("; --out is as it was\n")

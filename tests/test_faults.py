@@ -22,18 +22,18 @@ def assert_resumes_to(expected, name, folder):
     assert len(read_lines(folder / "log.jsonl")) == len(read_lines(expected / "log.jsonl"))
 
 
-@pytest.mark.parametrize("step", ["log_step", "save_checkpoint", "save_learner"])
+@pytest.mark.parametrize("step", ["end_step", "_save_checkpoint", "save_learner"])
 def test_a_full_disk(trained, flags, step, tmp_path, monkeypatch):
     """A limit on the size of files fails a write halfway, as a full disk does."""
-    module = eval if step == "save_learner" else steps
+    module = steps if step == "_save_checkpoint" else eval
     real, limits = getattr(module, step), resource.getrlimit(resource.RLIMIT_FSIZE)
 
-    def without_room(run, *args):
+    def without_room(run, *args, **terms):
         if (tmp_path / "adapters/1-copy").exists():
             size = (tmp_path / "log.jsonl").stat().st_size
             resource.setrlimit(resource.RLIMIT_FSIZE, (size + 9, limits[1]))
         try:
-            real(run, *args)
+            real(run, *args, **terms)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 

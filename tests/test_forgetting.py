@@ -21,8 +21,9 @@ from support import (
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import causal_lm
-from analysis import forgetting, questions
+from analysis import forgetting
 from data_prep import InputError
+from ilora_core.scoring import questions
 
 SMALL = ["--samples", 5, "--sample-tokens", 10, "--answer-tokens", 4, "--scales", 0.5]
 

@@ -13,6 +13,7 @@ from support import (
     SCRIPTS,
     TORCHRUN,
     flat,
+    generate,
     lora_model,
     make_model,
     make_tokenizer,
@@ -30,9 +31,9 @@ from support import (
 from test_causal_lm import awkward_batch, with_random_lora
 
 import causal_lm
-from analysis import peers, workloads
-from ilora_core.model import cuda_graphs
-from ilora_core.run.gradients import scaled_backward
+from analysis.common import peers, workloads
+from ilora_core.model.fast import cuda_graphs
+from ilora_core.model.fast.packing import is_fast
 
 pytestmark = pytest.mark.gpu
 DTYPES = ["float32", "bfloat16", "float16"]
@@ -46,7 +47,7 @@ def long_batch():
 
 
 def ours_on_card(folder, dtype, *flags):
-    model = causal_lm.load_model(parse("--model", folder, "--dtype", dtype, *flags), [])
+    model = causal_lm.load_base_model(parse("--model", folder, "--dtype", dtype, *flags), [])
     assert model.device.type == "cuda"
     return with_random_lora(model)
 
@@ -60,7 +61,9 @@ def stock_on_card(folder, dtype, ours):
 
 def our_losses_and_gradient(model, batch):
     _, grad = causal_lm.flatten_trainable(model.parameters())
-    scaled_backward(4096, grad, lambda part: causal_lm.answer_loss(model, part), batch, 1)
+    causal_lm.add_gradient(
+        model, grad, 4096, lambda part: causal_lm.answer_loss(model, part), batch, 1
+    )
     return causal_lm.token_losses(model, batch).detach(), grad
 
 
@@ -93,7 +96,7 @@ def assert_text_as_stock(ours, folder, dtype, *flags):
         end = int(stock.generate(prompt, max_new_tokens=7)[0, -1])
         tokenizer.eos_token = tokenizer.convert_ids_to_tokens(end) or "a"
     args = parse("--max-answer-tokens", 16, *flags)
-    texts = dict(causal_lm.generate(ours, tokenizer, args, batch))
+    texts = dict(generate(ours, tokenizer, args, batch))
     expected = [peers.stock_texts(stock, tokenizer, [e], 16)[0].strip() for e in batch]
     if dtype == "float32":
         assert texts == dict(enumerate(expected))
@@ -105,7 +108,7 @@ def assert_text_as_stock(ours, folder, dtype, *flags):
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "gpt_neox", "mistral", "t5"])
 def test_loss_gradient_and_text_equal_stock(family, dtype, tmp_path):
     ours = ours_on_card(make_model(family, tmp_path), dtype)
-    assert causal_lm.is_fast(ours) == (family not in ("mistral", "t5"))
+    assert is_fast(ours) == (family not in ("mistral", "t5"))
     assert_as_exact_as_stock(ours, tmp_path, dtype)
     assert_text_as_stock(ours, tmp_path, dtype)
     assert_text_as_stock(ours, tmp_path, dtype, "--micro-batch-tokens", 400)  # a prefix, read apart

@@ -9,7 +9,6 @@ from support import parse, tokenized_tasks
 from transformers import get_cosine_schedule_with_warmup
 
 import causal_lm
-from ilora_core.run import gradients
 
 
 def learner(tiny_model, dtype, rank):
@@ -33,7 +32,8 @@ def test_loss_scaling_keeps_small_float16_gradients_near_float32(tiny_model, fla
     model, grad, loss_of = learner(tiny_model, "float16", rank)
     causal_lm.add_gradient(model, grad, 999, loss_of, examples, count)
     assert error(grad, exact) < 0.02
-    gradients.backward(999, grad.zero_(), loss_of, examples, count)
+    grad.zero_()
+    (loss_of(examples) / count).backward()
     assert error(grad, exact) > 0.1
 
 

@@ -28,13 +28,13 @@ def python(*words, cwd, site=None):
 
 @pytest.fixture
 def ilora(site, tmp_path):
-    return lambda *words: python("-m", "ilora_cli", *words, cwd=tmp_path, site=site)
+    return lambda *words: python("-m", "ilora_core.command", *words, cwd=tmp_path, site=site)
 
 
 def test_it_adds_no_common_name(site):
     names = {path.name for path in site.glob("[!_]*") if path.suffix != ".dist-info"}
-    assert names == {"ilora_cli.py", "ilora_core", "ilora_scripts"}
-    assert "ilora = ilora_cli:main" in next(site.glob("*/entry_points.txt")).read_text()
+    assert names == {"ilora_core", "ilora_scripts"}
+    assert "ilora = ilora_core.command:main" in next(site.glob("*/entry_points.txt")).read_text()
 
 
 def test_it_runs_a_script_by_its_path(ilora, trained, flags, tmp_path):
@@ -60,16 +60,8 @@ def test_a_copy_runs_with_its_own_edits_and_is_never_overwritten(ilora, tmp_path
 
 def test_a_copy_holds_every_source_file(ilora, tmp_path):
     ilora("--copy", ".")
-    for path in {*SOURCES, *ROOT.glob("examples/*.*")} - {ROOT / "ilora_cli.py"}:
+    for path in {*SOURCES, *ROOT.glob("examples/*.*")}:
         assert (tmp_path / path.relative_to(ROOT)).read_bytes() == path.read_bytes()
-
-
-def test_a_copy_that_the_release_made_keeps_its_own_bert_modules(ilora, tmp_path):
-    (tmp_path / "bert_forgetting").mkdir()
-    (tmp_path / "causal_lm.py").touch()
-    (tmp_path / "bert_forgetting/encoder.py").write_text("raise SystemExit('edited')")
-    (tmp_path / "bert_forgetting/mlm.py").write_text("from bert_forgetting import encoder")
-    assert ilora("bert_forgetting/mlm.py").stderr == "edited\n"
 
 
 @pytest.mark.slow

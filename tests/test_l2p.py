@@ -43,7 +43,7 @@ def test_each_prediction_is_the_stock_models_on_that_example_alone(trained, flag
 
 def test_neither_the_batch_nor_the_answer_changes_prompts_or_prediction(trained, flags):
     args, pool = parse(*flags), saved_pool(trained("l2p") / "adapters/1-copy")
-    model = causal_lm.load_model(args, [])
+    model = causal_lm.load_base_model(args, [])
     batch = [example for task in tokenized_tasks(*flags) for example in task.test]
 
     def outcome(examples):

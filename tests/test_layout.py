@@ -2,13 +2,17 @@
 
 import ast
 import graphlib
+import importlib
+import json
 import re
 import sys
+import tarfile
 import tomllib
 
 import pytest
-from support import FOLDERS, FRONT_DOORS, ROOT, SOURCES
+from support import FOLDERS, FRONT_DOORS, MLM_SCRIPTS, ROOT, SCRIPTS, SOURCES, script_path
 
+PLUMBING = ["ilora_core.cli", "ilora_core.files"]
 TESTS = sorted(ROOT.glob("tests/*.py"))
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 
@@ -77,13 +81,15 @@ def test_there_is_no_import_circle():
 @pytest.mark.parametrize(
     ("package", "allowed"),
     [
-        ("ilora_core.data", ["ilora_core.data"]),
-        ("ilora_core.run", ["ilora_core.data", "ilora_core.run"]),
-        ("ilora_core.model", ["ilora_core"]),
-        ("data_tools", ["ilora_core.data", "ilora_core.model.tokenizer", "data_tools"]),
+        ("ilora_core.scoring", ["ilora_core.scoring"]),
+        ("ilora_core.data", [*PLUMBING, "ilora_core.scoring", "ilora_core.data"]),
+        ("ilora_core.datasets", [*PLUMBING, "ilora_core.data", "ilora_core.datasets"]),
+        ("ilora_core.run", [*PLUMBING, "ilora_core.scoring", "ilora_core.data", "ilora_core.run"]),
+        ("ilora_core", ["ilora_core"]),
+        ("export", [*FRONT_DOORS, "ilora_core"]),
         ("ilora", FRONT_DOORS),
         ("baselines", FRONT_DOORS),
-        ("bert_forgetting", ["data_prep", "eval", "ilora_core", "bert_forgetting"]),
+        ("bert_forgetting", [*FRONT_DOORS, "ilora_core", "bert_forgetting"]),
         ("examples", []),
     ],
 )
@@ -95,7 +101,9 @@ def test_each_part_imports_only_what_it_stands_on(package, allowed):
 
 def test_the_data_code_needs_no_torch():
     for name, path in MODULES.items():
-        if within(name, "ilora_core.data", "data_prep"):
+        if within(
+            name, "ilora_core.data", "ilora_core.datasets", "ilora_core.scoring", "data_prep"
+        ):
             assert not packages(path) & {"torch", "peft"}, name
             assert "transformers" not in packages(path, anywhere=False), name
 
@@ -106,3 +114,34 @@ def test_nothing_depends_on_an_example():
 
 def test_no_source_file_is_over_400_lines():
     assert not [name for name, path in MODULES.items() if path.read_bytes().count(b"\n") > 400]
+
+
+def test_every_file_beside_a_common_folder_is_a_command():
+    for folder in ("baselines", "analysis", "bert_forgetting"):
+        for path in ROOT.glob(f"{folder}/[!_]*.py"):
+            assert b'if __name__ == "__main__":' in path.read_bytes(), path
+
+
+def test_args_stops_at_the_three_top_files():
+    knowing = [name for name, path in MODULES.items() if "argparse" in imports(path)]
+    assert [name for name in knowing if within(name, "ilora_core")] == ["ilora_core.cli"]
+
+
+def names_used(source):
+    """The names of the three top files that a script's or a page's text uses."""
+    names = set(re.findall(rf"\b(?:{'|'.join(FRONT_DOORS)})\.(?!py\b|jsonl)\w+", source))
+    for module, imported in re.findall(rf"from ({'|'.join(FRONT_DOORS)}) import (.+)", source):
+        names |= {f"{module}.{name}" for name in imported.split(", ")}
+    return names
+
+
+def test_the_public_names_are_those_that_the_docs_and_the_training_scripts_use():
+    scripts = [*SCRIPTS, *MLM_SCRIPTS, "control", "glue", "superglue"]
+    paths = [*(ROOT / script_path(name) for name in scripts), *ROOT.glob("docs/*.md")]
+    texts = [path.read_text("utf-8") for path in paths]
+    with tarfile.open(ROOT / "tests/release/bab7cce.tar.xz") as archive:
+        texts += [archive.extractfile(e).read().decode() for e in archive if e.name.endswith(".py")]
+    used = set().union(*map(names_used, texts), (f"{module}.add_flags" for module in FRONT_DOORS))
+    used |= json.loads((ROOT / "tests/release/documented.json").read_bytes())["names"].keys()
+    public = {f"{m}.{name}" for m in FRONT_DOORS for name in importlib.import_module(m).__all__}
+    assert public == used

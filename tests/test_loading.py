@@ -3,6 +3,7 @@
 import copy
 import runpy
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -82,7 +83,7 @@ def test_no_load_fetches_kernels_or_reads_an_adapter_onto_a_gpu(trained, tiny_mo
     assert seen["use_kernels"] is False and seen["torch_device"] == "cpu"
 
 
-def test_loading_leaves_the_flags_alone_but_for_the_released_names(trained, tiny_model):
+def test_loading_leaves_the_flags_alone(trained, tiny_model):
     whole = trained("seq", "--lora-rank", 0) / "adapters/1-copy"
     args = parse("--model", tiny_model)
     args.micro_batch_tokens = None
@@ -90,8 +91,6 @@ def test_loading_leaves_the_flags_alone_but_for_the_released_names(trained, tiny
     causal_lm.load_base_model(args, [])
     causal_lm.load_saved_learner(args, [], whole).predictor(make_tokenizer(), args)
     assert args == before
-    causal_lm.load_learner(args, [], whole)
-    assert (args.model, args.micro_batch_tokens) == (str(whole), 2048)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +126,7 @@ def test_all_weights_train_in_float32_and_compute_in_16_bits_unless_the_run_is_o
         torch.float32,
         torch.bfloat16,
     )
-    del args.mixed_precision
+    args.mixed_precision = False
     assert (
         causal_lm.answer_logits(causal_lm.load_base_model(args, []), BATCH).dtype == torch.float32
     )
@@ -373,3 +372,12 @@ def test_the_reported_faults_of_models_and_adapters(shared, case, message, tmp_p
     else:
         with pytest.raises(InputError, match=message):
             train("seq", tmp_path / "run", *flags)
+
+
+@pytest.mark.parametrize(
+    "error", [MemoryError(), RuntimeError("CUDA out of memory."), OSError("Cannot allocate memory")]
+)
+def test_running_out_of_memory_while_loading_is_called_that(tiny_model, error, monkeypatch):
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", mock.Mock(side_effect=error))
+    with pytest.raises(InputError, match="out of memory; .* smaller --model$"):
+        causal_lm.load_base_model(parse("--model", tiny_model), [])

@@ -2,13 +2,13 @@ import copy
 from functools import partial
 
 import torch
-from plain_loop import assert_saved_as, fresh_lora, stock_logits, train
+from plain_loop import assert_saved_as, fresh_lora, plain_logits, train
 from support import GRADED, lora_model, state, tokenized_tasks
 from torch.distributions import Categorical, kl_divergence
 
 
 def mean_kl(teacher, student, temperature, batch):
-    old, new = (torch.cat([stock_logits(m, e) for e in batch]) for m in (teacher, student))
+    old, new = (torch.cat([plain_logits(m, e) for e in batch]) for m in (teacher, student))
     old, new = Categorical(logits=old.detach() / temperature), Categorical(logits=new / temperature)
     return kl_divergence(old, new).mean()
 

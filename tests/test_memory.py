@@ -7,8 +7,10 @@ from support import make_tokenizer, parse
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import causal_lm
+from causal_lm import model_setup
 from data_prep import Example, InputError, Task
 from ilora_core.model import loading, memory
+from ilora_core.model.memory import token_budget
 
 GIB = 2**30
 LLAMA_2_7B = LlamaConfig(max_position_embeddings=4096)  # the class's defaults are its sizes
@@ -27,7 +29,7 @@ def llama():
 
 
 def budget(model, gib, *flags):
-    return causal_lm.token_budget(model, parse(*flags), gib * GIB, 10**6)
+    return token_budget(model, model_setup(parse(*flags)), gib * GIB, 10**6)
 
 
 def load_without_weights(folder, gib, monkeypatch, *flags):
@@ -88,14 +90,19 @@ def test_lora_on_all_linear_layers_leaves_room_for_fewer_tokens(llama):
 def test_shards_count_as_a_share_of_the_layers_and_two_whole_ones(llama, monkeypatch):
     monkeypatch.setattr(memory, "world_size", lambda: 4)
     layer = 2 * (4 * 4096**2 + 3 * 4096 * 11008 + 2 * 4096)
-    saved = memory.weight_bytes(llama, parse()) - memory.weight_bytes(llama, parse("--shard"))
+    saved = memory.weight_bytes(llama, model_setup(parse())) - memory.weight_bytes(
+        llama, model_setup(parse("--shard"))
+    )
     assert saved == (32 - 8 - 2) * layer
 
 
 def test_four_bit_weights_count_the_same_before_loading_as_after(tiny_model):
     pytest.importorskip("bitsandbytes")
     args = parse("--model", tiny_model, "--quantize", "nf4")
+    setup = model_setup(args)
     plain = AutoModelForCausalLM.from_pretrained(tiny_model)
     quantized = causal_lm.load_base_model(args, [])
-    assert memory.weight_bytes(plain, args) == pytest.approx(memory.weight_bytes(quantized, args))
-    assert memory.weight_bytes(plain, args) == pytest.approx(quantized.get_memory_footprint(), 0.01)
+    assert memory.weight_bytes(plain, setup) == pytest.approx(memory.weight_bytes(quantized, setup))
+    assert memory.weight_bytes(plain, setup) == pytest.approx(
+        quantized.get_memory_footprint(), 0.01
+    )

@@ -7,14 +7,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import read_lines
 
-from data_prep import METRIC_NAMES, Example, infer_metric, settled_text, stated_letter
-from eval import score
+from data_prep import Example
+from ilora_core.scoring.answers import METRIC_NAMES, complete_answer, infer_metric, stated_letter
+from ilora_core.scoring.metrics import score
 
 WORKED = "Four crates of nine hold 4*9=36 pears.\n#### 36"
 
 
 def scored(metric, prediction, answer):
-    return score(metric, Example("", answer), prediction)
+    return score(metric, prediction, [answer])
 
 
 @pytest.mark.parametrize(
@@ -28,7 +29,11 @@ def test_the_reported_cases_get_their_scores(shared, case):
     expected = json.loads((folder / "expected.json").read_text())["scores"]
     for row, right in zip(read_lines(folder / "predictions.jsonl"), expected, strict=True):
         low, high = right if isinstance(right, list) else (right, right)
-        assert low <= scored(infer_metric(train), row["prediction"], row["answer"]) <= high
+        assert (
+            low
+            <= scored(infer_metric([e.answer for e in train]), row["prediction"], row["answer"])
+            <= high
+        )
 
 
 @pytest.mark.parametrize(
@@ -128,8 +133,8 @@ def test_match_ignores_case_and_punctuation_and_nothing_else():
 @pytest.mark.parametrize("word", ["ฝนตกหนัก", "ຝົນຕົກ", "ភ្លៀងធ្លាក់", "မိုးရွာတယ်", "あめがふる", "𠮷野家"])
 def test_scripts_without_spaces_get_rouge_and_credit_for_a_near_match(word):
     assert scored("rouge-l", word * 4, word * 6) == pytest.approx(80)
-    assert infer_metric([Example("", word * 6)]) == "rouge-l"
-    assert infer_metric([Example("", word)]) == "exact"
+    assert infer_metric([word * 6]) == "rouge-l"
+    assert infer_metric([word]) == "exact"
 
 
 @pytest.mark.parametrize(
@@ -142,13 +147,15 @@ def test_scripts_without_spaces_get_rouge_and_credit_for_a_near_match(word):
     ],
 )
 def test_the_metric_follows_what_the_answers_state(answer, metric):
-    assert infer_metric([Example("", answer)]) == metric
+    assert infer_metric([answer]) == metric
 
 
 @pytest.mark.parametrize("metric", METRIC_NAMES)
 def test_the_best_reference_counts(metric):
     example = Example("", "A", references=("A", "B"))
-    assert score(metric, example, "B") == scored(metric, "B", "B") > scored(metric, "B", "A")
+    assert (
+        score(metric, "B", example.answers) == scored(metric, "B", "B") > scored(metric, "B", "A")
+    )
 
 
 @pytest.mark.parametrize("metric", METRIC_NAMES)
@@ -156,12 +163,12 @@ def test_the_best_reference_counts(metric):
     "text", ["<think>\n", "<think>\nB\n", "B", "Two and five.\n", "A. is out\n"]
 )
 def test_decoding_goes_on_while_the_answer_may_still_come(metric, text):
-    assert settled_text(metric, text) is None
+    assert complete_answer(metric, text) is None
 
 
 def test_decoding_stops_after_an_answer_of_one_word():
-    assert settled_text("exact", " 1,200\nQuestion") == "1,200"
-    assert settled_text("choice", "<think>\nA\n</think>\n\nB\nSo") == "<think>\nA\n</think>\n\nB"
+    assert complete_answer("exact", " 1,200\nQuestion") == "1,200"
+    assert complete_answer("choice", "<think>\nA\n</think>\n\nB\nSo") == "<think>\nA\n</think>\n\nB"
 
 
 PIECES = ["A", "B", "1", "stone", " ", "\n", "\n", ", ", "#### ", r"\boxed{B}", "Answer: ", "."]
@@ -172,6 +179,6 @@ texts = st.lists(st.sampled_from(PIECES), max_size=5).map("".join)
 @settings(max_examples=300, derandomize=True)
 def test_stopping_early_gives_the_score_of_the_whole_text(thought, text, rest):
     for metric in METRIC_NAMES:
-        stopped = settled_text(metric, thought + text)
+        stopped = complete_answer(metric, thought + text)
         for answer in ("A", "B", "1", "stone") if stopped is not None else ():
             assert scored(metric, stopped, answer) == scored(metric, thought + text + rest, answer)

@@ -2,7 +2,6 @@
 
 import copy
 import difflib
-import importlib
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
@@ -33,6 +32,7 @@ import eval
 from bert_forgetting import mlm_ewc
 from bert_forgetting.common import corpus, demo, encoder, training
 from data_prep import InputError
+from ilora_core.run.processes import start_processes
 
 CAPTIONS = corpus.read_corpus(demo.captions(), 9, 22, seed=0)
 GENERAL = corpus.read_corpus(demo.general_text(), 9, None, seed=0)
@@ -129,9 +129,9 @@ def test_the_control_spends_mlms_steps_and_tokens_on_general_training_text(
 
 
 def test_fisher_is_a_loop_over_single_texts(tiny_bert, stock):
-    eval.start_processes()
+    start_processes()
     model, examples = (
-        encoder.load_model(Namespace(model=str(tiny_bert))),
+        encoder.load_model(Namespace(model=str(tiny_bert), dtype="float32", device=None)),
         mask(demo.general_text()[:9], (0,)),
     )
     _, grad = training.flatten_trainable(model.parameters())
@@ -210,7 +210,7 @@ def test_steps_keep_the_best_checkpoint_and_the_saved_model_has_its_losses(train
     best = min(read_lines(run / "log.jsonl"), key=lambda line: line["captions_loss"])
     assert results(run)["kept_step"] == best["step"] + 1 < 12
     if name == "mlm_adapters":
-        model = encoder.load_model(Namespace(model=str(run)))
+        model = encoder.load_model(Namespace(model=str(run), dtype="float32", device=None))
     else:
         model = AutoModelForMaskedLM.from_pretrained(run / "model")
     for kind, texts in {"captions": CAPTIONS, "general": GENERAL}.items():
@@ -282,7 +282,7 @@ def test_mixed_precision_follows_float32_and_saves_float32(trained, dtype, toler
 def test_float16_keeps_a_gradient_that_would_round_to_zero(tiny_bert):
     gradients = []
     for dtype in ("float32", "float16"):
-        model = encoder.load_model(Namespace(model=str(tiny_bert), dtype=dtype))
+        model = encoder.load_model(Namespace(model=str(tiny_bert), dtype=dtype, device=None))
         _, grad = training.flatten_trainable(model.parameters())
         backward = training.backward_into(grad, model, 4096)
         backward(partial(encoder.masked_loss, model), mask(demo.captions()[:9], (0,)), 10**7)
@@ -319,14 +319,6 @@ def test_a_script_has_every_line_of_mlm_in_order(name):
     source = Path(script_path(name)).read_text(encoding="utf-8")
     assert lines_lost_from_mlm(source) == []
     assert lines_lost_from_mlm(source.replace("(theta, 1.0)", "(theta, 2.0)"))
-
-
-def test_the_study_needs_nothing_of_causal_lm_and_its_folder_holds_only_commands():
-    folder = Path(script_path("mlm")).parent
-    assert not [path for path in folder.rglob("*.py") if "causal_lm" in path.read_text("utf-8")]
-    for path in folder.rglob("[!_]*.py"):
-        assert ("eval.launch(main)" in path.read_text("utf-8")) == (path.parent == folder)
-    assert importlib.import_module("bert_forgetting.encoder") is encoder
 
 
 @pytest.mark.parametrize(

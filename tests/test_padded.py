@@ -2,7 +2,15 @@
 
 import pytest
 import torch
-from support import make_model, make_tokenizer, parse, stock_hidden, stock_loss, stock_text
+from support import (
+    generate,
+    make_model,
+    make_tokenizer,
+    parse,
+    stock_hidden,
+    stock_loss,
+    stock_text,
+)
 from test_causal_lm import assert_same_value_and_gradient, awkward_batch, with_random_lora
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
@@ -58,7 +66,7 @@ def seq2seq(request, tmp_path_factory):
         make_model("t5", folder)
     else:
         saved(AutoModelForSeq2SeqLM, "bart", BART, folder)
-    ours = causal_lm.load_model(parse("--model", folder), [])
+    ours = causal_lm.load_base_model(parse("--model", folder), [])
     return with_random_lora(ours), with_random_lora(AutoModelForSeq2SeqLM.from_pretrained(folder))
 
 
@@ -79,7 +87,7 @@ def test_in_bfloat16_on_a_cpu_its_attention_is_unfused_and_still_ignores_padding
     folder, batch = seq2seq[1].name_or_path, awkward_batch()
     stock = AutoModelForSeq2SeqLM.from_pretrained(folder)
     expected = torch.cat([alone(stock, example).logits[0] for example in batch])
-    ours = causal_lm.load_model(parse("--model", folder, "--dtype", "bfloat16"), [])
+    ours = causal_lm.load_base_model(parse("--model", folder, "--dtype", "bfloat16"), [])
     monkeypatch.delattr(torch.nn.functional, "scaled_dot_product_attention")
     assert (causal_lm.answer_logits(ours, batch) - expected).norm() < 0.05 * expected.norm()
 
@@ -104,8 +112,8 @@ def test_its_text_equals_stock_and_a_soft_prompt_goes_to_the_encoder(seq2seq):
     (ours, stock), batch, tokenizer = seq2seq, awkward_batch(), make_tokenizer()
     soft = 3 * torch.randn(2, 32, generator=torch.Generator().manual_seed(0))
     prompted = [causal_lm.with_soft_prompt(example, range(2)) for example in batch]
-    plain = dict(causal_lm.generate(ours, tokenizer, parse(), batch))
-    behind = dict(causal_lm.generate(ours, tokenizer, parse(), prompted, soft))
+    plain = dict(generate(ours, tokenizer, parse(), batch))
+    behind = dict(generate(ours, tokenizer, parse(), prompted, soft))
     for i, example in enumerate(batch):
         words = stock.get_input_embeddings()(torch.tensor(example.prompt_ids))
         for texts, embedded in ((plain, words), (behind, torch.cat([soft, words]))):
@@ -117,10 +125,10 @@ def test_its_text_equals_stock_and_a_soft_prompt_goes_to_the_encoder(seq2seq):
 @pytest.mark.parametrize("family", BATCH_SENSITIVE)
 def test_a_batch_changes_neither_text_nor_loss_nor_states(family, tmp_path):
     folder = saved(AutoModelForCausalLM, family, BATCH_SENSITIVE[family], tmp_path)
-    ours, batch = causal_lm.load_model(parse("--model", folder), []), awkward_batch()
+    ours, batch = causal_lm.load_base_model(parse("--model", folder), []), awkward_batch()
     stock, tokenizer = AutoModelForCausalLM.from_pretrained(folder), make_tokenizer()
     assert min(len(e.ids) for e in batch) < 16 - 8 and max(len(e.prompt_ids) for e in batch) > 16
-    texts = dict(causal_lm.generate(ours, tokenizer, parse(), batch))
+    texts = dict(generate(ours, tokenizer, parse(), batch))
     assert texts == {i: stock_text(stock, tokenizer, e.prompt_ids, 8) for i, e in enumerate(batch)}
     with torch.no_grad():
         expected = sum(stock_loss(stock, example) for example in batch)
@@ -130,15 +138,15 @@ def test_a_batch_changes_neither_text_nor_loss_nor_states(family, tmp_path):
 
 
 def test_a_model_that_takes_padding_is_decoded_in_one_batch(tmp_path):
-    model, rows = causal_lm.load_model(parse("--model", make_model("bloom", tmp_path)), []), []
+    model, rows = causal_lm.load_base_model(parse("--model", make_model("bloom", tmp_path)), []), []
     model.lm_head.register_forward_hook(lambda _, x, __: rows.append(len(x[0])))
-    dict(causal_lm.generate(model, make_tokenizer(), parse(), awkward_batch()))
+    dict(generate(model, make_tokenizer(), parse(), awkward_batch()))
     assert max(rows) == len(awkward_batch())
 
 
 def test_a_whole_model_keeps_its_end_token_through_decoding(tmp_path):
-    model = causal_lm.load_model(parse("--model", make_model("bloom", tmp_path / "base")), [])
-    dict(causal_lm.generate(model, make_tokenizer(), parse(), awkward_batch()))
+    model = causal_lm.load_base_model(parse("--model", make_model("bloom", tmp_path / "base")), [])
+    dict(generate(model, make_tokenizer(), parse(), awkward_batch()))
     causal_lm.save_adapter(model, tmp_path / "tuned")
     reloaded = AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
     assert reloaded.generation_config.eos_token_id == 1

@@ -1,8 +1,9 @@
 import pytest
 from support import results, script, toy_rows, write_rows
 
+import data_prep
 from data_prep import InputError, read_tasks
-from data_tools import commands, streams
+from ilora_core.datasets import streams
 from ilora_core.run.presets import ORDERS
 
 
@@ -61,7 +62,7 @@ def test_a_preset_trains_in_its_order_and_never_tunes_on_a_copy_of_test(tiny_mod
 
 
 def test_supernis_published_files_convert_to_the_presets_tasks(shared, tmp_path):
-    commands.main(["superni", f"--superni={shared}/data/superni", f"--out={tmp_path}"])
+    data_prep.main(["superni", f"--superni={shared}/data/superni", f"--out={tmp_path}"])
     assert {path.name for path in tmp_path.iterdir()} == set(ORDERS["superni"][1])
     tasks = read_tasks(script("seq").parse_flags(["--preset=superni", f"--data={tmp_path}"]))
     assert {task.metric for task in tasks} == {"rouge-l"}

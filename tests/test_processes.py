@@ -33,6 +33,7 @@ from support import (
 )
 
 import eval
+from ilora_core.files import lock, unlock
 
 LONG = ("--epochs", "12", "--checkpoint-every", "7")
 
@@ -91,7 +92,7 @@ def test_the_slurm_job_resumes_on_two_nodes_that_share_no_disk(
     with monkeypatch.context() as patch, pytest.raises(AttributeError):
         patch.delattr(eval, "save_learner")  # pre-empted at the end of the first task
         script("ilora").main([*flags, "--out", str(tmp_path / "0/run")])
-    eval.unlock(tmp_path / "0/run")
+    unlock(tmp_path / "0/run")
     (tmp_path / "1").mkdir()
     stubs = {
         "scontrol": "echo 127.0.0.1; echo other",
@@ -166,9 +167,9 @@ def test_when_one_of_two_processes_dies_the_run_ends_and_resumes_on_one(trained,
 
 
 def test_a_second_run_in_a_busy_folder_is_refused(flags, tmp_path):
-    eval.lock(tmp_path)
+    lock(tmp_path)
     done = run_script(script_path("seq"), *flags, "--out", tmp_path)
-    eval.unlock(tmp_path)
+    unlock(tmp_path)
     assert done.returncode == 1 and "another run is writing" in done.stderr
 
 

@@ -108,8 +108,9 @@ def test_every_documented_command_is_understood(monkeypatch):
             with pytest.raises(Parsed) as parsed:
                 runpy.run_path(str(ROOT / path))["main"](argv)
             if path.endswith("sweep.py"):  # it passes the other flags on to each run
+                others = parsed.value.args[0]
                 with pytest.raises(Parsed) as parsed:
-                    script("seq").main(parsed.value.args[0])
+                    script("seq").main(others)
             assert parsed.value.args[0] == [], command
 
 
@@ -153,7 +154,7 @@ def assert_close(ours, theirs):
 
 
 def assert_same_run(ours, theirs):
-    assert_close(results(ours), results(theirs))
+    assert_close(results(ours) | {"format": 1}, results(theirs))
     assert_close(predictions(ours), predictions(theirs))
     logs = [path.relative_to(theirs) for path in theirs.rglob("log.jsonl")]
     for path in logs:

@@ -55,13 +55,13 @@ def steps(folder):
 
 
 @pytest.mark.parametrize("name", TRAINING_SCRIPTS)
-def test_the_run_folder_is_format_1(trained, name):
+def test_the_run_folder_is_format_2(trained, name):
     run = trained(name, *GRADED)
     files = "adapters checkpoint.pt config.json heatmap.png log.jsonl loss.png predictions"
     files += " results.json samples" if name == "self_replay" else " results.json"
     assert " ".join(sorted(path.name for path in run.iterdir())) == files
     config, scores = json.loads((run / "config.json").read_text()), results(run)
-    assert (config["format"], config["batch_size"], scores["method"]) == (1, 5, name)
+    assert (config["format"], config["batch_size"], scores["method"]) == (2, 5, name)
     assert "torch" in config["versions"] and "count/train" in config["digests"]
     for k, row in enumerate([scores["zero_shot"], *scores["R"]]):
         saved = [predictions(run)[f"{k}-{task}.jsonl"] for task in scores["tasks"]]
@@ -114,12 +114,23 @@ def test_with_no_penalty_or_memory_a_method_is_seq_bit_for_bit(trained, quick_ru
     assert file_bytes(ours, "adapters/**/*") == file_bytes(seq, "adapters/**/*")
 
 
-@pytest.mark.parametrize("name", [name for name in TRAINING_SCRIPTS if name != "seq"])
+PROMPT_METHODS = ("l2p", "progressive_prompts")
+
+
+@pytest.mark.parametrize("name", PROMPT_METHODS)
+def test_a_prompt_method_learns_and_changes_what_the_frozen_model_says(trained, name):
+    learned, unmoved = trained(name, *GRADED), trained(name, *GRADED, "--lr", 0)
+    assert (state(learned)["theta"] - state(unmoved)["theta"]).abs().max() > 0.01
+    assert steps(learned)[-1]["loss"] < steps(unmoved)[-1]["loss"]
+    assert predictions(learned)["3-reverse.jsonl"] != predictions(unmoved)["3-reverse.jsonl"]
+
+
+@pytest.mark.parametrize("name", sorted({*TRAINING_SCRIPTS} - {"seq", *PROMPT_METHODS}))
 def test_with_its_defaults_a_method_differs_from_seq(trained, name):
     # Distillation pulls only once the predictions have moved, which four slow steps hardly do.
     extra = ("--lr", 0.02) if name in ("lwf", "self_replay") else GRADED
     ours, seq = (state(trained(method, *extra))["theta"] for method in (name, "seq"))
-    assert ours.shape != seq.shape or (ours - seq).abs().max() > 1e-4
+    assert (ours - seq).abs().max() > 1e-4
 
 
 @pytest.mark.parametrize("name", ["ilora", "er", "gem", "agem", "derpp", "surprise_replay"])

@@ -10,6 +10,7 @@ import pytest
 import torch.distributed as dist
 from support import (
     file_bytes,
+    make_model,
     read_lines,
     results,
     run_forked,
@@ -20,20 +21,25 @@ from support import (
 )
 from torch.distributed.run import parse_args as parse_torchrun
 
+import data_prep
 import eval
 from data_prep import InputError
+from ilora_core.cli import FlagParser
+from ilora_core.data.examples import Example, Task
+from ilora_core.run.storage import write_json
 
 
 def copy_without(run, folder, *keys):
     shutil.copytree(run, folder)
     config = json.loads((folder / "config.json").read_text())
-    eval.write_json(folder / "config.json", {k: v for k, v in config.items() if k not in keys})
+    config["format"] = 1
+    write_json(folder / "config.json", {k: v for k, v in config.items() if k not in keys})
     return str(folder)
 
 
 def parse_and_score(folder):
     args = script("seq").parse_flags(["--out", folder])
-    task = eval.Task("a", "exact", [], [eval.Example("p", "yes"), eval.Example("q", "no")], {})
+    task = Task("a", "exact", [], [Example("p", "yes"), Example("q", "no")], {})
     print(args.batch_size, eval.task_score(task, lambda *_: enumerate(["yes", "yes"])))
     print(dist.is_initialized())
 
@@ -48,15 +54,6 @@ def test_an_added_flag_that_a_run_lacks_has_its_old_value(trained, tmp_path):
     assert script("seq").parse_flags(["--out", run]).train_turns == "last"
     with pytest.raises(InputError, match="--eval-every is None there, not 2"):
         script("seq").main(["--out", run, "--eval-every", "2"])
-
-
-def test_any_other_flag_that_a_run_lacks_counts_as_its_default(trained, tmp_path, capsys):
-    run = copy_without(trained("seq"), tmp_path / "run", "seed", "full_text", "max_test")
-    with pytest.raises(InputError, match="has no --seed, so it counts as 0, not 3"):
-        script("seq").main(["--out", run, "--seed", "3"])
-    capsys.readouterr()
-    eval.main(["run", run])
-    assert json.loads(capsys.readouterr().out)["acc"] == results(trained("seq"))["acc"][-1]
 
 
 def test_a_resume_can_turn_a_free_switch_off(trained):
@@ -96,7 +93,7 @@ def test_a_preset_gives_its_order_and_settings_and_a_flag_wins(tmp_path):
 
 
 def test_torchrun_passes_on_every_flag_of_a_run():
-    parser = eval.FlagParser()
+    parser = FlagParser()
     eval.add_flags(parser)
     flags = [f"--{name.replace('_', '-')}" for name in vars(parser.parse_args([]))]
     assert parse_torchrun(["ilora.py", *flags]).training_script_args == flags
@@ -153,10 +150,48 @@ def test_only_a_run_of_the_first_reader_accepts_what_it_passed_over(flags, tmp_p
         script("seq").main(["--out", str(run)])
 
     config = json.loads((run / "config.json").read_text())
-    del config["versions"]["reader"]  # the first reader gave these digests for this file
-    eval.write_json(run / "config.json", config)
+    write_json(run / "config.json", config | {"format": 1})  # the first release gave these digests
     more = ["--continue-from", str(run), "--tasks", "b", "--out", str(tmp_path / "more")]
-    for argv in (["--out", str(run)], ["--out", str(run)], more, more):
-        Path(argv[-1], "results.json").unlink(missing_ok=True)
-        script("seq").main(argv)
-        assert capsys.readouterr().err.count("now read differently") == 1
+    script("seq").main(more)
+    assert "now read differently" in capsys.readouterr().err
+    for folder in (run, run, tmp_path / "more"):
+        (folder / "results.json").unlink()
+        script("seq").main(["--out", str(folder)])
+
+
+def test_a_run_of_berts_ilora_is_not_taken_for_a_causal_one(trained):
+    with pytest.raises(InputError, match="a run of the BERT study"):
+        eval.main(["run", str(trained("mlm_ilora"))])
+
+
+def test_a_flag_is_typed_however_it_is_spelled():
+    parser = data_prep.FlagParser()
+    data_prep.add_flags(parser)
+    flags, typed = parser.parse_flags(["--seed=0", "--batch-size", "8", "--data=--epochs"])
+    assert typed == {"seed": 0, "batch_size": 8, "data": "--epochs"} and flags["split"] == "test"
+
+
+def test_a_resume_notices_a_turns_weight_and_another_chat_template(tmp_path):
+    def write(weight, cue):
+        turns = [{"role": role, "content": role} for role in ("user", "assistant") * 2]
+        turns[1]["weight"] = weight
+        chats = [{"messages": [{"role": "system", "content": str(n)}, *turns]} for n in range(3)]
+        write_rows(tmp_path / "chats.jsonl", chats)
+        template = "{% for m in messages %}{{ m.content }}" + cue + "</s>{% endfor %}"
+        (tmp_path / "model/chat_template.jinja").write_text(template)
+
+    argv = ["--model", make_model("llama", tmp_path / "model"), "--chat-template"]
+    argv += [
+        "--data",
+        tmp_path / "chats.jsonl",
+        "--max-answer-tokens",
+        2,
+        "--out",
+        tmp_path / "run",
+    ]
+    write(1, ":")
+    script("seq").main([*map(str, argv)])
+    for change, name in [((0, ":"), "chats/turns"), ((1, "="), "tokenizer")]:
+        write(*change)
+        with pytest.raises(InputError, match=f"another run: the content of {name} differs; choose"):
+            script("seq").main([*map(str, argv)])

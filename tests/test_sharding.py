@@ -22,6 +22,7 @@ from support import (
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import eval
+from ilora_core.cli import show
 from ilora_core.run import lockstep
 
 # One example a pass, so that a batch of 3 gives one process two passes, and one of 1 gives it none.
@@ -42,7 +43,7 @@ def run_jobs(jobs, killed):
             layers, peak = len(lockstep._layers), peak_bytes()
             script(name).main([*map(str, flags), "--shard"])
             assert len(lockstep._layers) > layers, "nothing was sharded"
-            eval.show(f"growth: {eval.gather(peak_bytes() - peak)}")
+            show(f"growth: {eval.gather(peak_bytes() - peak)}")
         if killed:
             run_until_killed("ilora", [*map(str, killed), "--shard"], 3)
 

@@ -18,9 +18,15 @@ OPEN_ENDED = (
     "eval.save_learner(run, t + 1, task.name, ",
     "return eval.finish(run, tasks, ",
 )
+REPLAY = (
+    "pool = task.train",
+    "pool = data_prep.with_replay(task.train, memory, args.replay_share)",
+)
 # Where a script departs further: the skeleton's text, and its own.
 DEPARTURES = {
     "l2p": ("mean_loss, cross_entropy", "mean_loss, loss_as_scored"),
+    "er": REPLAY,
+    "ilora": REPLAY,
     "per_task": ("(args.seed, t)", "(args.seed, 0)"),
 }
 
@@ -75,7 +81,7 @@ def test_ilora_has_every_line_of_er_in_order():
     ],
 )
 def test_a_changed_line_is_noticed(old, new):
-    assert old in first_missing(lines(source("seq")), source("er").replace(old, new))
+    assert old in first_missing(lines(source("seq")), source("ewc").replace(old, new))
 
 
 @pytest.mark.parametrize("name", SCRIPTS)

@@ -1,7 +1,6 @@
 """What goes on around the steps: validation, early stopping, the log and the state."""
 
 import shutil
-from argparse import Namespace
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from support import (
     file_bytes,
     lora_model,
     read_lines,
+    run_forked,
     run_script,
     script,
     script_path,
@@ -21,6 +21,7 @@ import causal_lm
 import data_prep
 import eval
 from data_prep import InputError
+from ilora_core.run.folder import open_folder
 from ilora_core.run.report import draw_losses
 
 # With 14 examples to learn from, the validation loss soon stops falling.
@@ -30,7 +31,7 @@ EARLY += ("--eval-every", "1", "--patience", "1", "--checkpoint-every", "3")
 
 def opened(folder, **flags):
     common = {"method": "own", "model": "none", "report": "none", "checkpoint_every": 1}
-    run = eval.open_folder(Namespace(out=str(folder), **common | flags), {})
+    run = open_folder({"out": str(folder)} | common | flags, {})
     eval.begin(run)
     return run
 
@@ -122,7 +123,7 @@ def test_the_picture_has_each_tasks_losses():
 def test_a_key_that_a_script_adds_to_its_state_later_comes_back(tmp_path):
     theta = torch.ones(2)
     optimizer, added = torch.optim.SGD([theta]), {"fisher": torch.tensor([3.0, 4.0])}
-    eval.save_checkpoint(opened(tmp_path), 0, 1, {"theta": theta} | added, optimizer)
+    list(eval.resume_task(opened(tmp_path), 0, "task", 1, {"theta": theta} | added, optimizer))
     resumed = {"theta": torch.zeros(2)}
     assert list(eval.resume_task(opened(tmp_path), 0, "task", 2, resumed, optimizer)) == [1]
     assert {k: v.tolist() for k, v in resumed.items()} == {"theta": [1, 1], "fisher": [3, 4]}
@@ -132,7 +133,9 @@ def test_a_key_that_a_script_adds_to_its_state_later_comes_back(tmp_path):
 def test_weights_that_are_not_finite_are_never_stored(bad, tmp_path):
     theta = torch.tensor([1.0, bad, 2.0])
     with pytest.raises(InputError, match="no longer finite"):
-        eval.save_checkpoint(opened(tmp_path), 0, 1, {"theta": theta}, torch.optim.SGD([theta]))
+        list(
+            eval.resume_task(opened(tmp_path), 0, "", 1, {"theta": theta}, torch.optim.SGD([theta]))
+        )
     assert not (tmp_path / "checkpoint.pt").exists()
 
 
@@ -148,3 +151,28 @@ def test_a_resume_without_its_earlier_scores_is_refused(trained, lost, tmp_path)
         ["--out", str(trained("seq"))]
     )
     assert torch.equal(state(run)["theta"], state(trained("seq"))["theta"])
+
+
+def log_a_loss_and_a_norm(folder):
+    eval.launch(lambda: _log_a_loss_and_a_norm(folder))
+
+
+def _log_a_loss_and_a_norm(folder):
+    run, weight = opened(folder), torch.nn.Parameter(torch.tensor([3.0, 4.0]))
+    theta, grad = causal_lm.flatten_trainable([weight])
+    examples = [data_prep.Example("", "", prompt_ids=(n,)) for n in (1, 2, 6)]
+
+    def loss_of(batch):
+        return sum(weight[0] * example.ids[0] for example in batch)
+
+    for _ in eval.resume_task(run, 0, "task", 1, {"theta": theta}, torch.optim.SGD([theta])):
+        loss = causal_lm.add_gradient(torch.nn.Module(), grad, 9, loss_of, examples, count=3)
+        eval.end_step(run, loss=loss, norm=theta.norm())
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_logged_tensor_does_not_grow_with_the_number_of_processes(processes, tmp_path):
+    done = run_forked(log_a_loss_and_a_norm, tmp_path, processes=processes)
+    assert done.returncode == 0, done.stderr
+    [line] = read_lines(tmp_path / "log.jsonl")
+    assert (line["loss"], line["norm"]) == (3 * (1 + 2 + 6) / 3, 5)

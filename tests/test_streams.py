@@ -3,9 +3,11 @@ import itertools
 import pytest
 from support import file_bytes, read_lines, results, script, toy_rows, write_rows
 
-import eval
-from data_prep import InputError, read_examples
-from data_tools import commands, streams
+import data_prep
+from data_prep import InputError
+from ilora_core.data.fields import read_examples
+from ilora_core.datasets import streams
+from ilora_core.run.presets import PAPER
 
 
 def medical(n, base=1, **changes):
@@ -27,7 +29,7 @@ def build(tmp_path):
         files = {"trace": tmp_path, "out": tmp_path / out}
         files |= {"medmcqa": write_rows(tmp_path / "m.json", medmcqa)}
         files |= {"jecqa": write_rows(tmp_path / "j.json", jecqa)}
-        commands.main(["paper", *(f"--{name}={path}" for name, path in files.items()), *flags])
+        data_prep.main(["paper", *(f"--{name}={path}" for name, path in files.items()), *flags])
         return tmp_path / out
 
     return paper
@@ -50,7 +52,7 @@ def test_what_is_kept_and_left_out_is_counted(build, capsys):
     )
     assert "14 train, 4 test, 2 eval; left out 1 not single-choice, 1 without" in lines["JEC-QA"]
     assert lines["FOMC"].startswith("kept 10 train, 5 test, 0 eval; left out 2 also in another")
-    assert {path.name for path in folder.iterdir()} == set(eval.PAPER["tasks"])
+    assert {path.name for path in folder.iterdir()} == set(PAPER["tasks"])
     assert_apart(folder)
     for row in read_lines(folder / "MedMCQA/train.jsonl"):
         n = int(row["prompt"].split("\nQ")[2].split("?")[0])
@@ -78,7 +80,7 @@ def test_olora_gets_its_instruction_and_options(tmp_path):
         write_rows(tmp_path / task / "labels.json", [["good", "bad"]])
         for split in ("train", "test"):
             write_rows(tmp_path / task / f"{split}.json", [[{"sentence": split, "label": "bad"}]])
-    commands.main(["olora", "--benchmark", str(tmp_path), "--out", str(tmp_path / "out")])
+    data_prep.main(["olora", "--benchmark", str(tmp_path), "--out", str(tmp_path / "out")])
     question = "What is the sentiment of the following paragraph? Choose one from the option."
     assert read_lines(tmp_path / "out/amazon/test.jsonl") == [
         {"prompt": f"{question}\nOption: good, bad \ntest\nAnswer:", "answer": "bad"}
@@ -90,7 +92,7 @@ def test_olora_converts_what_it_finds_and_can_name_the_data_set(tmp_path, capsys
         write_rows(tmp_path / task / "labels.json", [["A", "B"]])
         for split in ("dev", "test") if "yahoo" in task else ("train", "dev", "test"):
             write_rows(tmp_path / task / f"{split}.json", [[{"sentence": split, "label": "B"}]])
-    commands.main(["olora", f"--benchmark={tmp_path}", f"--out={tmp_path}/out", "--name-dataset"])
+    data_prep.main(["olora", f"--benchmark={tmp_path}", f"--out={tmp_path}/out", "--name-dataset"])
     files = [f"{task}/{split}.jsonl" for task in ("CB", "COPA") for split in ("test", "train")]
     assert sorted(file_bytes(tmp_path / "out")) == files
     assert "yahoo (no train.json), agnews," in capsys.readouterr().err
@@ -98,11 +100,11 @@ def test_olora_converts_what_it_finds_and_can_name_the_data_set(tmp_path, capsys
     assert copa == "Task:COPA\nDataset:COPA\ntest\nAnswer:"
     assert nli.startswith("Task:NLI\nDataset:CB\nWhat is the logical relationship")
     with pytest.raises(InputError, match="holds no whole task"):
-        commands.main(["olora", f"--benchmark={tmp_path}/TC", f"--out={tmp_path}/none"])
+        data_prep.main(["olora", f"--benchmark={tmp_path}/TC", f"--out={tmp_path}/none"])
 
 
 def test_oloras_own_files_give_the_prompts_of_its_published_samples(shared, tmp_path):
-    commands.main(["olora", f"--benchmark={shared}/data/olora_official", f"--out={tmp_path}"])
+    data_prep.main(["olora", f"--benchmark={shared}/data/olora_official", f"--out={tmp_path}"])
     for task in ("CB", "COPA", "RTE", "SST-2", "WiC"):
         published = read_examples(shared / "data/olora_long" / task / "test.json")
         ours = {
@@ -116,7 +118,7 @@ def test_superni_gets_its_prompt_and_every_reference_but_no_dev_split(tmp_path):
         rows = [{"input": f"{split}{n}", "output": ["a", "b"] if n else "c"} for n in range(20)]
         task = {"Definition": ["Guess."], "Instances": [*rows, {"input": "x", "output": [""]}]}
         write_rows(tmp_path / "task1_x" / f"{split}.json", [task])
-    commands.main(["superni", f"--superni={tmp_path}", f"--out={tmp_path}/out"])
+    data_prep.main(["superni", f"--superni={tmp_path}", f"--out={tmp_path}/out"])
     assert sorted(file_bytes(tmp_path / "out")) == ["task1_x/test.jsonl", "task1_x/train.jsonl"]
     test, train = map(read_lines, sorted(tmp_path.glob("out/*/*")))
     example = "Now complete the following example -\nInput: test1\nOutput: "
@@ -125,14 +127,14 @@ def test_superni_gets_its_prompt_and_every_reference_but_no_dev_split(tmp_path):
     assert {row["answer"][0] for row in train} == {"a", "b", "c"} and len(train) == 20
     (tmp_path / "task1_x/test.json").write_text('{"Instances": []}')
     with pytest.raises(InputError, match="test.json is no SuperNI task"):
-        commands.main(["superni", f"--superni={tmp_path}", f"--out={tmp_path}/other"])
+        data_prep.main(["superni", f"--superni={tmp_path}", f"--out={tmp_path}/other"])
 
 
 @pytest.mark.slow
 def test_ilora_runs_on_the_eight_published_tasks(shared, tiny_model, tmp_path):
     paths = {"trace": "trace", "medmcqa": "medmcqa/dev.json", "jecqa": "jecqa/0_train.json"}
     files = [f"--{name}={shared / 'data' / path}" for name, path in paths.items()]
-    commands.main(["paper", *files, "--out", str(tmp_path / "data")])
+    data_prep.main(["paper", *files, "--out", str(tmp_path / "data")])
     assert_apart(tmp_path / "data")
     small = "--max-train 4 --max-test 1 --epochs 1 --max-prompt-tokens 40 --max-answer-tokens 2"
     where = f"--model {tiny_model} --data {tmp_path}/data --out {tmp_path}/run"

@@ -1,6 +1,5 @@
 """The benchmark's bookkeeping, and what memory depends on. No test asserts a speed."""
 
-import argparse
 import json
 import math
 import random
@@ -8,13 +7,15 @@ import random
 import pytest
 import torch
 from peft import LoraConfig
-from support import GRADED, make_tokenizer, parse, state
+from support import GRADED, generate, make_tokenizer, parse, prepare, state
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import causal_lm
-from analysis import throughput, workloads
-from bert_forgetting import demo
+from analysis import throughput
+from analysis.common import workloads
+from bert_forgetting.common import demo
 from data_prep import Example, InputError
+from ilora_core.model.memory import token_budget
 
 
 def measured(out, *argv):
@@ -77,9 +78,11 @@ def test_the_instruments_measure_known_work():
         torch.ones(1200)
 
     assert throughput.peak_bytes(work) == 4 * 1500
-    counts = throughput.count_operations(layer := torch.nn.Linear(3, 5).requires_grad_(False))
-    layer(torch.ones(7, 3, requires_grad=True))
-    assert counts == [2 * (2 * 7 * 3 * 5)]  # forwards, and backwards to the input
+    layer, inputs = (
+        torch.nn.Linear(3, 5).requires_grad_(False),
+        torch.ones(7, 3, requires_grad=True),
+    )
+    assert throughput._operations(layer, layer, [inputs]) == 2 * (2 * 7 * 3 * 5)  # and backwards
 
 
 def llama(shape, **options):
@@ -88,7 +91,7 @@ def llama(shape, **options):
 
 def step_peak(count, length, *flags):
     args = parse(*flags)
-    model = causal_lm.prepare(llama("llama-2-7b-narrow"), args)
+    model = prepare(llama("llama-2-7b-narrow"), args)
     model = causal_lm.make_trainable(model, LoraConfig(r=1))
     causal_lm.flatten_trainable(model.parameters())
     rows = [tuple(random.Random(n).choices(range(1000), k=length)) for n in range(count)]
@@ -108,19 +111,19 @@ def test_peak_memory_follows_the_budget_and_stays_within_its_estimate():
     large, model, args = step_peak(4, 128, "--micro-batch-tokens", 512)
     assert large == pytest.approx(4 * small, rel=0.05)
     memory = (model.get_memory_footprint() + large) / 0.85
-    assert causal_lm.token_budget(model, args, 0.99 * memory, 9999) == 256
+    assert token_budget(model, causal_lm.model_setup(args), 0.99 * memory, 9999) == 256
     # The estimate serves every model, and Llama's faster layers keep less than stock ones.
-    assert causal_lm.token_budget(model, args, 1.4 * memory, 9999) == 512
+    assert token_budget(model, causal_lm.model_setup(args), 1.4 * memory, 9999) == 512
     assert step_peak(1, 128, "--gradient-checkpointing")[0] < small / 3
 
 
 def test_decodings_peak_memory_follows_the_budget_and_not_the_number_of_examples(tiny_model):
-    model, tokenizer = causal_lm.load_model(parse("--model", tiny_model), []), make_tokenizer()
+    model, tokenizer = causal_lm.load_base_model(parse("--model", tiny_model), []), make_tokenizer()
 
     def peak(count, budget):
         args = parse("--micro-batch-tokens", budget, "--max-answer-tokens", 2)
         examples = [Example("", "", prompt_ids=(2 + n,) * 62) for n in range(count)]
-        texts = causal_lm.generate(model, tokenizer, args, examples)
+        texts = generate(model, tokenizer, args, examples)
         return throughput.peak_bytes(lambda: list(texts))
 
     small = peak(8, 64)
@@ -132,8 +135,10 @@ def test_llama_2_gets_a_budget_that_suits_the_card():
     with torch.device("meta"):
         model = llama("llama-2-7b", dtype=torch.bfloat16)
     assert model.num_parameters() == 6_738_415_616
-    args = argparse.Namespace(gradient_checkpointing=False, lora_rank=8)
-    assert [causal_lm.token_budget(model, args, gib * 2**30, 8192) for gib in (24, 80)] == [
+    args = parse()
+    assert [
+        token_budget(model, causal_lm.model_setup(args), gib * 2**30, 8192) for gib in (24, 80)
+    ] == [
         1280,
         8192,
     ]

@@ -1,8 +1,8 @@
 import pytest
 from support import file_bytes, read_lines, write_rows
 
+import data_prep
 from data_prep import InputError
-from data_tools import commands
 
 TASKS = {"dbpedia": "Type:", "amazon": "Rating:", "yahoo": "Topic:", "agnews": "Section:"}
 
@@ -17,7 +17,7 @@ def build(tmp_path):
         for task in TASKS:
             write_rows(tmp_path / "olora" / task / "train.jsonl", train)
             write_rows(tmp_path / "olora" / task / "test.jsonl", test)
-        commands.main(["titles", f"--olora={tmp_path}/olora", f"--out={tmp_path / out}", *flags])
+        data_prep.main(["titles", f"--olora={tmp_path}/olora", f"--out={tmp_path / out}", *flags])
         return tmp_path / out
 
     return titles
@@ -72,11 +72,11 @@ def test_bad_rows_are_named_and_nothing_is_written(build, tmp_path, train, messa
 
 def test_a_wrong_folder_is_named(tmp_path):
     with pytest.raises(InputError, match="dbpedia has no train file; give --olora"):
-        commands.main(["titles", f"--olora={tmp_path}", f"--out={tmp_path}/out"])
+        data_prep.main(["titles", f"--olora={tmp_path}", f"--out={tmp_path}/out"])
 
 
 def test_the_published_labels_stay_distinct(shared, tmp_path):
-    commands.main(["titles", f"--olora={shared}/data/olora", f"--out={tmp_path}/out"])
+    data_prep.main(["titles", f"--olora={shared}/data/olora", f"--out={tmp_path}/out"])
     answers = [
         {e["answer"] for e in read_lines(tmp_path / "out" / t / "train.jsonl")} for t in TASKS
     ]

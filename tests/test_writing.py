@@ -2,7 +2,8 @@
 
 import pytest
 
-from ilora_core.data.writing import draft_of, table_lines
+from ilora_core.cli import table_lines
+from ilora_core.files import draft_of
 
 
 def test_a_write_that_fails_leaves_the_old_file_and_no_draft(tmp_path):

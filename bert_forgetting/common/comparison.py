@@ -4,8 +4,6 @@ Every difference is paired: both models meet the same texts, masks, facts and pa
 seeds, an item's value is its mean over them, so an interval covers the choice of items alone.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from dataclasses import replace

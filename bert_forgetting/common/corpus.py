@@ -21,8 +21,12 @@ import numpy as np
 import eval
 from bert_forgetting.common import demo
 from bert_forgetting.common.encoder import Tokenizer, Tokens
-from bert_forgetting.common.text_files import TextReader
+from bert_forgetting.common.text_files import read_texts
 from data_prep import InputError, Seed, bounded, say
+from ilora_core.cli import show
+from ilora_core.run.config import read_config
+from ilora_core.run.folder import Run, open_folder, release
+from ilora_core.run.migration import first_release_texts
 
 MASK_RATE = 0.15
 
@@ -65,20 +69,14 @@ class Corpus:
 
 
 def read_corpus(
-    source: Iterable[Path | str], held_out: int, limit: int | None, seed: int
-) -> Corpus:
-    """A corpus of files (a `Path`) and texts (a `str`), split so that no image is on both sides."""
-    return _read_corpus(list(source), [], held_out, limit, seed)
-
-
-def _read_corpus(
     source: Sequence[Path | str],
-    test_source: Sequence[Path],
     held_out: int,
     limit: int | None,
     seed: int,
-    by_suffix: bool = False,
+    test_source: Sequence[Path] = (),
+    read_file: Callable[[Path, Callable[[str, object], None]], None] = read_texts,
 ) -> Corpus:
+    """A corpus of files (a `Path`) and texts (a `str`), split so that no image is on both sides."""
     corpus, images = Corpus(), bytearray()
     salt, counts = str(seed).encode(), Counter[str]()
 
@@ -98,7 +96,7 @@ def _read_corpus(
                 add(item, None)
                 continue
             before, counts["left out"] = len(images), 0
-            TextReader(item, add, by_suffix).read()
+            read_file(item, add)
             if len(images) == before:
                 raise InputError(f"{item} holds no text; give a file of captions or sentences")
             if counts["left out"]:
@@ -137,7 +135,7 @@ def read_corpora(args: argparse.Namespace, needs_general: bool = False) -> dict[
     for name in ("captions", "general"):
         if files := getattr(args, name):
             sources[name] = [Path(file) for file in files]
-    general_test = [Path(file) for file in getattr(args, "general_test", None) or []]
+    general_test = [Path(file) for file in args.general_test or []]
     if "general" not in sources and (needs_general or general_test):
         who = "this method" if needs_general else "--general-test"
         raise InputError(f"{who} needs general text; pass --general FILE, such as Wikipedia")
@@ -145,20 +143,19 @@ def read_corpora(args: argparse.Namespace, needs_general: bool = False) -> dict[
     for name, source in sources.items():
         test_source = general_test if name == "general" else []
         limit = args.max_captions if name == "captions" else None
-        reader = partial(_read_corpus, source, test_source, args.held_out, limit, args.data_seed)
-        corpora[name] = read = _read_as_stored(name, reader, args)
+        reader = partial(read_corpus, source, args.held_out, limit, args.data_seed, test_source)
+        corpora[name] = read = _read_as_stored(name, reader, args.out)
         say(f"{name}: {len(read.train)} texts to train on, {len(read.held_out)} held out")
     return corpora
 
 
-def _read_as_stored(name: str, read: Callable[..., Corpus], args: argparse.Namespace) -> Corpus:
-    """Read a corpus. A stored run that knew files by their suffix alone goes on that way."""
-    corpus, out = read(), getattr(args, "out", None)
-    config = eval.broadcast_json(Path(out, "config.json"), "digests") if out else {}
+def _read_as_stored(name: str, read: Callable[..., Corpus], out: str | None) -> Corpus:
+    """Read a corpus. A stored run goes on with the texts and the hold-out that it began with."""
+    corpus, config = read(), read_config(Path(out)) if out else {}
     stored = config.get("digests", {}).get(f"--{name}")
     if stored and stored != corpus.digest:
         with contextlib.suppress(InputError):
-            earlier = read(by_suffix=True)
+            earlier = read(read_file=first_release_texts)
             if earlier.digest == stored:
                 now = "a new run would tell their texts from headers, fields and image names"
                 say(f"{out} keeps its own reading of the --{name} files; {now}")
@@ -166,9 +163,9 @@ def _read_as_stored(name: str, read: Callable[..., Corpus], args: argparse.Names
     return corpus
 
 
-def open_run(args: argparse.Namespace, corpora: dict[str, Corpus]) -> eval.Run:
+def open_run(args: argparse.Namespace, corpora: dict[str, Corpus]) -> Run:
     digests = {f"--{name}": corpus.digest for name, corpus in corpora.items()}
-    return eval.open_folder(args, digests)
+    return open_folder(vars(args), digests)
 
 
 # Which texts a step gets, and their masks
@@ -229,13 +226,13 @@ def held_out_sets(
     return sets
 
 
-def report(run: eval.Run) -> None:
+def report(run: Run) -> None:
     """Print a finished training run's held-out losses, and where its model is."""
-    eval.release(run)
+    release(run)
     before, after = run.results["before"], run.results["after"]
     label = " (generated text)" if run.results["generated_data"] else ""
     lines = [
         f"held-out {name}: {before[name]:.3f} before, {after[name]:.3f} after" for name in before
     ]
     kept = f"The model of step {run.results['kept_step']} is in {run.folder / 'model'}"
-    eval.show("", run.results["method"] + label, *lines, kept)
+    show("", run.results["method"] + label, *lines, kept)

@@ -1,7 +1,5 @@
 """A BERT-like encoder: its flags, loading and saving, adapters, hidden states and masked loss."""
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Sequence
 from itertools import accumulate
@@ -9,20 +7,18 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, AutoTokenizer
 
-import eval
 from bert_forgetting.common import packing
-from bert_forgetting.common.packing import Model, Tokens, upload
-from bert_forgetting.common.packing import is_fast as is_fast
-from ilora_core.data.cli import InputError, bounded, loading, say
-from ilora_core.run.gradients import micro_batches
+from bert_forgetting.common.packing import Model, Tokens
+from ilora_core.cli import FlagParser, Flags, InputError, bounded, loading, say
+from ilora_core.model.inputs import upload
 from ilora_core.run.processes import default_dtype, device, rank
+from ilora_core.run.settings import resolve
 
 Tokenizer = transformers.PreTrainedTokenizerBase
 
@@ -37,10 +33,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def resolve_flags(
-    parser: argparse.ArgumentParser, method: str, argv: Sequence[str] | None
+    parser: FlagParser, method: str, argv: Sequence[str] | None
 ) -> argparse.Namespace:
-    """A command's flags. The device picks --dtype for a new run, and a resume keeps that one."""
-    args = eval.resolve_flags(parser, method, argv)
+    """A command's flags: as typed, else as the run's folder has them, else their defaults."""
+    return resolved(method, *parser.parse_flags(argv))
+
+
+def resolved(method: str, flags: Flags, typed: Flags) -> argparse.Namespace:
+    """The device picks --dtype for a new run, and a resume keeps that one."""
+    args = argparse.Namespace(**resolve(method, flags | {"study": "bert"}, typed))
     chosen = device(args.device)
     if not args.dtype:  # not every backend has kernels for autocast
         args.dtype = default_dtype(chosen) if chosen.type in ("cuda", "xpu") else "float32"
@@ -94,9 +95,10 @@ def load_model(args: argparse.Namespace, with_vocabulary_head: bool = True) -> M
     # The trial comes first, in float32 on the CPU, where no rounding can decide it.
     if not packing.try_packing(model.eval().base_model):
         say("Taking the padded path, which is slower: the model has no standard attention")
-    model.base_model.autocast_dtype = getattr(torch, getattr(args, "dtype", None) or "float32")
+    if args.dtype != "float32":
+        model.autocast_dtype = model.base_model.autocast_dtype = getattr(torch, args.dtype)
     count = len(list(model.parameters()))
-    model.to(device(getattr(args, "device", None)))
+    model.to(device(args.device))
     if len(list(model.parameters())) > count:  # on some devices, a move unties head and embeddings
         model.tie_weights()
     return model
@@ -192,22 +194,6 @@ def masked_loss(model: Model, batch: Sequence[Tokens]) -> Tensor:
 def target_count(batch: Sequence[Tokens]) -> int:
     """The loss's divisor: the masked tokens, or 1 if chance masked none."""
     return max(sum(len(tokens.targets) for tokens in batch), 1)
-
-
-@torch.no_grad()
-def held_out_losses(
-    model: Model, sets: dict[str, list[Tokens]], max_tokens: int
-) -> dict[str, float]:
-    """The mean loss on each set, over all processes, without dropout."""
-    model.eval()
-    losses = {}
-    for name, texts in sets.items():
-        total = torch.zeros((), device=model.device)
-        for batch in micro_batches(texts, max_tokens):
-            total += masked_loss(model, batch)
-        dist.all_reduce(total)
-        losses[name] = total.item() / target_count(texts)
-    return losses
 
 
 def start_dropout(model: nn.Module, seed: int, step: int) -> None:

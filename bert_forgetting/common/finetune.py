@@ -5,8 +5,6 @@ weights are trained, with the settings of Hugging Face's GLUE example. glue.py a
 read their files into the `Task`s defined here, and bring their own metrics and submission formats.
 """
 
-from __future__ import annotations
-
 import argparse
 import hashlib
 import json
@@ -27,9 +25,13 @@ from torch.nn.utils import clip_grad_norm_
 import data_prep
 import eval
 from bert_forgetting.common import encoder, training
-from bert_forgetting.common.packing import upload
 from data_prep import InputError, batch_at, bounded, token_count
-from ilora_core.run.gradients import learning_rate, micro_batches
+from ilora_core.cli import show, table_lines
+from ilora_core.model.inputs import upload
+from ilora_core.run.folder import Run, open_folder, release
+from ilora_core.run.gradients import micro_batches
+from ilora_core.run.migration import FORMAT
+from ilora_core.run.storage import write_json, write_text
 
 Scores = dict[str, float]  # metric -> 0 to 100; a correlation may be negative
 
@@ -201,8 +203,9 @@ def _predict(
 # One task
 
 
-def _fine_tune(run: eval.Run, task: Task, tokenizer: encoder.Tokenizer) -> Classifier:
-    args = run.args
+def _fine_tune(
+    args: argparse.Namespace, run: Run, task: Task, tokenizer: encoder.Tokenizer
+) -> Classifier:
     torch.manual_seed(args.seed)
     base = encoder.load_model(args, with_vocabulary_head=False)
     model = Classifier(base, task.classes, len(task.train[0].spans)).to(base.device)
@@ -226,22 +229,24 @@ def _fine_tune(run: eval.Run, task: Task, tokenizer: encoder.Tokenizer) -> Class
         loss = backward(task_loss, examples, len(examples))
 
         dist.all_reduce(grad)
-        grad_norm = clip_grad_norm_(theta, 1.0).item()
-        optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
+        grad_norm = clip_grad_norm_(theta, 1.0)
+        optimizer.param_groups[0]["lr"] = lr = training.learning_rate(args, step, steps)
         optimizer.step()
 
         eval.end_step(run, loss=loss, tokens=token_count(examples), grad_norm=grad_norm, lr=lr)
     return model
 
 
-def _score_task(run: eval.Run, task: Task, tokenizer: encoder.Tokenizer, submission: Path) -> None:
-    model = _fine_tune(run, task, tokenizer)
+def _score_task(
+    args: argparse.Namespace, run: Run, task: Task, tokenizer: encoder.Tokenizer
+) -> None:
+    model = _fine_tune(args, run, task, tokenizer)
     labels = [item.label or 0 for item in task.train]
     is_regression = task.classes == len(task.train[0].pairs) == 1
     majority = fmean(labels) if is_regression else Counter(labels).most_common(1)[0][0]
     results: dict[str, Any] = {"scores": {}, "majority": {}, "constant": [], "predictions": {}}
     for split in task.splits:
-        predictions = _predict(model, tokenizer, task, split, run.args.micro_batch_tokens)
+        predictions = _predict(model, tokenizer, task, split, args.micro_batch_tokens)
         if split.metric:
             baseline = split.metric(split.items, [majority] * len(split.items))
             results["scores"].setdefault(split.task, {}).update(
@@ -250,7 +255,8 @@ def _score_task(run: eval.Run, task: Task, tokenizer: encoder.Tokenizer, submiss
             results["majority"].setdefault(split.task, {}).update(baseline)
             results["predictions"].setdefault(split.task, []).extend(predictions)
         if split.format:
-            eval.write_text(submission / split.submission, split.format(split.items, predictions))
+            text = split.format(split.items, predictions)
+            write_text(Path(args.out, "submission", split.submission), text)
     results["constant"] = [
         n for n, values in results["predictions"].items() if len(set(values)) == 1
     ]
@@ -295,26 +301,27 @@ def _digest(task: Task) -> str:
 def run_benchmark(args: argparse.Namespace, tasks: Sequence[Task]) -> None:
     """Score each task in a run folder of its own, so that none is trained twice, and sum up."""
     tokenizer = encoder.load_tokenizer(args, args.max_tokens)
-    whole = eval.open_folder(args, {}, free={"tasks"})
+    whole = open_folder(vars(args), {}, free={"tasks"})
     runs = []
     for task in tasks:
-        own = argparse.Namespace(**vars(args) | {"out": str(whole.folder / task.name)})
-        runs.append(eval.open_folder(own, {task.name: _digest(task)}, free={"tasks"}))
+        own = vars(args) | {"out": str(whole.folder / task.name)}
+        runs.append(open_folder(own, {task.name: _digest(task)}, free={"tasks"}))
     if not all(run.results for run in runs):
-        eval.write_json(whole.folder / "config.json", whole.config)
-    results: dict[str, Any] = {"format": eval.FORMAT, "method": args.method}
+        write_json(whole.folder / "config.json", whole.config)
+    results: dict[str, Any] = {"format": FORMAT, "method": args.method}
     results |= {"scores": {}, "majority": {}, "constant": []}
     for task, run in zip(tasks, runs, strict=True):
         if not run.results:
             task = _prepared(task, args, tokenizer.model_max_length)
-            _score_task(run, task, tokenizer, whole.folder / "submission")
-        eval.release(run)
+            _score_task(args, run, task, tokenizer)
+        release(run)
         results["scores"] |= run.results["scores"]
         results["majority"] |= run.results["majority"]
         results["constant"] += run.results["constant"]
     results["overall"] = overall(results["scores"])
-    eval.write_json(whole.folder / "results.json", results)
-    eval.release(whole)
+    if results["scores"] != whole.results.get("scores"):
+        write_json(whole.folder / "results.json", results)
+    release(whole)
     _report(results, whole.folder)
 
 
@@ -326,4 +333,4 @@ def _report(results: dict[str, Any], folder: Path) -> None:
             baseline = results["majority"][task][metric]
             rows.append([task, metric, f"{score:.1f}", f"{baseline:.1f}", remark])
     overall = f"Overall {results['overall']:.1f} on the development sets"
-    eval.show("", *eval.table_lines(rows, labels=2), "", overall, f"Files in {folder}")
+    show("", *table_lines(rows, labels=2), "", overall, f"Files in {folder}")

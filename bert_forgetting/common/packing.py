@@ -5,10 +5,8 @@ padded path, in stock Transformers calls. Either way the layout is worked out on
 forward pass never waits for the device.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -22,6 +20,8 @@ from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 from transformers.utils import ModelOutput
+
+from ilora_core.model.inputs import mixed_precision, upload
 
 Model = transformers.PreTrainedModel
 
@@ -40,11 +40,6 @@ class _Rows(NamedTuple):
     sources: Tensor  # [rows × width]: each place's token in the packed row
     is_real: Tensor  # [rows, 1, 1, width]
     places: Tensor  # [tokens]: each token's place in the flattened rows
-
-
-def upload(values: ArrayLike, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
-    """Values of the host as a tensor on the device, without waiting for its queue."""
-    return torch.as_tensor(np.asarray(values), dtype=dtype).to(device, non_blocking=True)
 
 
 def _attention(
@@ -147,15 +142,8 @@ def forward(
         places = np.flatnonzero(is_real)
 
     kept = places if keep is None else places[list(keep)]
-    with _narrowed(model, upload(kept, device)), ExitStack() as stack:
-        if (dtype := autocast_dtype(model)) != torch.float32:
-            stack.enter_context(torch.autocast(device.type, dtype))
+    with _narrowed(model, upload(kept, device)), mixed_precision(model):
         return model(**inputs)
-
-
-def autocast_dtype(model: Model) -> torch.dtype:
-    """The type that the model's products are computed in. Its weights stay in float32."""
-    return getattr(model.base_model, "autocast_dtype", torch.float32)
 
 
 @contextmanager

@@ -1,7 +1,5 @@
 """A study's pictures. Each is drawn from what its results.json holds, so it can be drawn again."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from statistics import fmean
 

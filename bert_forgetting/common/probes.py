@@ -4,8 +4,6 @@ The commands of those names score a saved model on them, and the training script
 as training goes.
 """
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

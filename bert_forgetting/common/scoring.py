@@ -16,8 +16,11 @@ from torch import Tensor
 
 import eval
 from bert_forgetting.common.encoder import Model, Tokens, masked_logits
-from bert_forgetting.common.packing import upload
+from ilora_core.model.inputs import upload
+from ilora_core.run.folder import Run
 from ilora_core.run.gradients import group_by_length
+from ilora_core.run.processes import rank
+from ilora_core.run.storage import write_json, write_text
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ def _at_masks(
 ) -> list[float]:
     """Each text's sum of a value of the logits over its masks, on all processes, in order."""
     model.eval()
-    share = range(eval.rank(), len(texts), eval.world_size())
+    share = range(rank(), len(texts), eval.world_size())
     sums = []
     for group in group_by_length([len(texts[i].ids) for i in share], max_tokens):
         batch = [texts[share[i]] for i in group]
@@ -97,8 +100,8 @@ def held_out_loss(texts: Sequence[Tokens], model: Model, max_tokens: int) -> Ite
     return Items(means, list(counts), digest_of(texts))
 
 
-def finish_probe(run: eval.Run, items: Items, results: dict[str, object]) -> None:
+def finish_probe(run: Run, items: Items, results: dict[str, object]) -> None:
     """Write a probe's run folder: its settings, every item's value, and its results."""
-    eval.write_json(run.folder / "config.json", run.config)
-    eval.write_text(run.folder / "items.json", json.dumps(asdict(items)))
+    write_json(run.folder / "config.json", run.config)
+    write_text(run.folder / "items.json", json.dumps(asdict(items)))
     eval.finish_with(run, {"mean": items.mean(), "interval": items.interval()} | results)

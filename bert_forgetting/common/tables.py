@@ -1,12 +1,10 @@
 """A study's results as text: the scores, the paired changes, the ranking, and what to look at."""
 
-from __future__ import annotations
-
 from statistics import fmean, stdev
 from typing import Any
 
-import eval
 from bert_forgetting.common.comparison import PROBES, Changes, Comparison
+from ilora_core.cli import table_lines
 
 TITLES = {
     "glue": "GLUE",
@@ -74,7 +72,7 @@ def markdown(records: Records, title: str) -> str:
         notes.append("A task's score is the mean of its metrics on the development set.")
     if constant:
         notes.append("† marks a constant predictor, on any seed.")
-    return "\n".join([f"# {title}", "", *eval.table_lines(rows, markdown=True), "", *notes, ""])
+    return "\n".join([f"# {title}", "", *table_lines(rows, markdown=True), "", *notes, ""])
 
 
 def _change(changes: Changes, name: str) -> str:
@@ -96,7 +94,7 @@ def change_table(by_model: dict[str, Changes]) -> list[str]:
     names = [name for name in LEARNED + LOST if any(name in row for row in by_model.values())]
     rows = [["model", *(TITLES[name] for name in names)]]
     rows += [[model, *(_change(row, name) for name in names)] for model, row in by_model.items()]
-    return eval.table_lines(rows, markdown=True)
+    return table_lines(rows, markdown=True)
 
 
 def ranking_table(comparison: Comparison) -> list[str]:
@@ -106,7 +104,7 @@ def ranking_table(comparison: Comparison) -> list[str]:
     for rank in ranking:
         cells = [_change(rank["changes"], name) for name in names]
         rows.append([rank["model"], f"{rank['step']:.0f}", *cells])
-    return eval.table_lines(rows, markdown=True)
+    return table_lines(rows, markdown=True)
 
 
 def findings(comparison: Comparison) -> list[str]:

@@ -4,8 +4,6 @@ Reads COCO, Visual Genome, SBU and Karpathy's JSON, JSON Lines, Conceptual Capti
 tables with a header, and plain text, each also as .gz.
 """
 
-from __future__ import annotations
-
 import contextlib
 import csv
 import gzip
@@ -22,9 +20,9 @@ import data_prep
 from data_prep import InputError, say
 
 _TEXT_FIELDS = ("caption", "phrase", "text")
-_IMAGE_FIELDS = ("image_id", "image", "image_url", "url")
+_IMAGE_FIELDS = ["image_id", "image", "image_url", "url", "filename", "file_name", "image_name"]
+_IMAGE_FIELDS += ["image_path", "img", "img_id", "imgid"]
 _MORE_TEXT_FIELDS = ("raw", "sentence", "sentences")
-_MORE_IMAGE_FIELDS = ("filename", "file_name", "image_name", "image_path", "img", "img_id", "imgid")
 _NUMBERED_FIELD = re.compile(r"caption_?\d+")
 _IMAGE = r"""[^\s,;|"]+\.(?:jpe?g|png|gif|webp|bmp)"""
 _URL = r"\w+://\S+"
@@ -61,13 +59,15 @@ class _Found:
     without_image: list[str]  # an object around this one may yet name it
 
 
-@dataclass
-class TextReader:
-    """Hands each text of a file to `add`, with its image or None."""
+def read_texts(path: Path, add: Callable[[str, object], None]) -> None:
+    """Hand each text of a file to `add`, with its image or None."""
+    _Reader(path, add).read()
 
+
+@dataclass
+class _Reader:
     path: Path
     add: Callable[[str, object], None]
-    by_suffix: bool = False  # as the first release read: no layout is told from the content
 
     def read(self) -> None:
         if not self.path.is_file():
@@ -77,7 +77,7 @@ class TextReader:
             raise InputError(f"{self.path} is no text file; unpack or export it first")
         try:
             self._first_two_lines()  # fails if a .gz is none
-            if suffix in (".json", ".jsonl") or (suffix == ".ndjson" and not self.by_suffix):
+            if suffix in (".json", ".jsonl", ".ndjson"):
                 self._read_json()
             else:
                 self._read_lines(is_table=suffix in (".csv", ".tsv"))
@@ -132,13 +132,10 @@ class TextReader:
 
     def _take_object(self, pairs: list[tuple[str, object]]) -> _Found:
         row = {key.strip().lower(): value for key, value in pairs}
-        text_fields, image_fields = [*_TEXT_FIELDS, "captions"], list(_IMAGE_FIELDS)
-        if not self.by_suffix:
-            text_fields += _MORE_TEXT_FIELDS
-            image_fields += _MORE_IMAGE_FIELDS
-        image = next((row[name] for name in image_fields if name in row), None)
+        text_fields = [*_TEXT_FIELDS, "captions", *_MORE_TEXT_FIELDS]
+        image = next((row[name] for name in _IMAGE_FIELDS if name in row), None)
         if isinstance(image, _Found):  # an object, which has no name to go by
-            image = True if self.by_suffix else None
+            image = None
         own = next((_listed(row[name]) for name in text_fields if name in row), None)
         if own is None:
             own = [value for name, value in row.items() if _NUMBERED_FIELD.fullmatch(name)]
@@ -158,7 +155,7 @@ class TextReader:
         has_list = any(isinstance(value, list) for value in row.values())
         found = _Found(bool(texts) or has_list or any(x.may_hold_text for x in inner), [])
         for text, its_image in texts:
-            if its_image is None and not self.by_suffix:
+            if its_image is None:
                 found.without_image.append(text)
             else:
                 self.add(text, its_image)
@@ -171,9 +168,9 @@ class TextReader:
         head = list(itertools.islice(lines, 20))
         numbered = enumerate(itertools.chain(head, lines), 1)
         header = self._header(head, is_table)
-        if not self.by_suffix and re.match(r'\s*(\[\s*)?{\s*"[^"\n]*"\s*:', "\n".join(head)):
+        if re.match(r'\s*(\[\s*)?{\s*"[^"\n]*"\s*:', "\n".join(head)):
             self._read_json()
-        elif header and (is_table or not self.by_suffix):
+        elif header:
             number, delimiter, names = header
             if is_table and delimiter != "|":
                 rows = self._table_rows(names)
@@ -193,15 +190,15 @@ class TextReader:
             if not _text_columns(names) or "://" in line:
                 continue
             # A line of prose may hold "text" between commas, so it takes a second sign.
-            has_image = set(names) & {"id", *_IMAGE_FIELDS, *_MORE_IMAGE_FIELDS}
+            has_image = set(names) & {"id", *_IMAGE_FIELDS}
             opens_a_list = number == 1 and (is_table or delimiter == "\t" or len(names) == 1)
             if has_image or opens_a_list or (is_table and set(names) & set(_TEXT_FIELDS)):
                 return number, delimiter, names
         return None
 
     def _table_rows(self, names: list[str]) -> Iterator[dict[str, str]]:
-        images = _IMAGE_FIELDS if self.by_suffix else _IMAGE_FIELDS + _MORE_IMAGE_FIELDS
-        return (row for _, row in data_prep.read_rows(self.path, _text_columns(names), images))
+        rows = data_prep.read_rows(self.path, _text_columns(names), _IMAGE_FIELDS)
+        return (row for _, row in rows)
 
     def _loose_rows(
         self, lines: Iterable[tuple[int, str]], delimiter: str, names: list[str]
@@ -223,12 +220,10 @@ class TextReader:
             say(f"{self.path}: left out {len(odd)} rows unlike the header, first at line {odd[0]}")
 
     def _take_row(self, row: dict[str, str]) -> None:
-        image = next(
-            (row[name] for name in _IMAGE_FIELDS + _MORE_IMAGE_FIELDS if name in row), None
-        )
+        image = next((row[name] for name in _IMAGE_FIELDS if name in row), None)
         for name in _text_columns(list(row)):
             texts = [row[name]]
-            if re.match(r'\[\s*"', row[name]) and not self.by_suffix:  # an image's captions as JSON
+            if re.match(r'\[\s*"', row[name]):  # an image's captions as JSON
                 with contextlib.suppress(ValueError):
                     texts = [str(text) for text in json.loads(row[name])]
             for text in texts:
@@ -240,7 +235,7 @@ class TextReader:
         match = _IMAGE_THEN_TEXT.fullmatch(line) or _TEXT_THEN_IMAGE.fullmatch(line)
         if is_table and len(cells) == 2 and len(urls) == 1:  # Conceptual Captions
             self.add(cells[1 - cells.index(urls[0])], urls[0].strip())
-        elif match and not self.by_suffix:
+        elif match:
             self.add(unquoted(match["text"].strip()), match["image"])
         elif is_table and cells:
             fix = f"write a caption, a tab and a URL, or add a header with {_TEXT_FIELDS[0]!r}"
@@ -249,7 +244,7 @@ class TextReader:
             text = re.sub(r" @([-,.])@ ", r"\1", line).replace("<unk>", "")
             # In Multi30K, line n of train.1.en to train.5.en describes the same image.
             parallel = re.fullmatch(r"(.+)\.\d\.[a-z]{2}(\.gz)?", self.path.name)
-            self.add(text, (parallel[1], number) if parallel and not self.by_suffix else None)
+            self.add(text, (parallel[1], number) if parallel else None)
 
 
 def _listed(value: object) -> list[object]:

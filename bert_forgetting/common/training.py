@@ -1,7 +1,5 @@
 """What the training scripts share around their loop: `backward`, and scoring as training goes."""
 
-from __future__ import annotations
-
 import argparse
 import json
 from dataclasses import asdict, dataclass, field
@@ -13,10 +11,11 @@ from torch import Tensor
 import eval
 from bert_forgetting.common import corpus, probes
 from bert_forgetting.common.encoder import Model, Tokenizer
-from bert_forgetting.common.packing import autocast_dtype
 from bert_forgetting.common.scoring import Measure, held_out_loss
-from ilora_core.model.weights import flatten_trainable, lora_targets, weights_swapped
-from ilora_core.run.gradients import Backward, backward, learning_rate, scaled_backward
+from causal_lm import flatten_trainable, learning_rate, lora_targets, weights_swapped
+from ilora_core.run.folder import Run
+from ilora_core.run.gradients import Backward, add_gradient
+from ilora_core.run.storage import write_text
 
 __all__ = [
     "Monitor", "backward_into", "flatten_trainable", "learning_rate", "lora_targets",
@@ -26,8 +25,7 @@ __all__ = [
 
 def backward_into(grad: Tensor, model: Model, max_tokens: int) -> Backward:
     """`backward(loss_of, examples, count)`, which adds to `grad` a micro-batch at a time."""
-    needs_scaling = autocast_dtype(model) == torch.float16
-    return partial(scaled_backward if needs_scaling else backward, max_tokens, grad)
+    return partial(add_gradient, model, grad, max_tokens)
 
 
 def read_measures(
@@ -47,7 +45,7 @@ class Monitor:
     checkpoint holds them. Make it before a checkpoint is restored.
     """
 
-    run: eval.Run
+    run: Run
     model: Model
     measures: dict[str, Measure]
     state: dict[str, Tensor]
@@ -58,7 +56,7 @@ class Monitor:
 
     def __post_init__(self) -> None:
         self._before = self._score(0)
-        if self.run.args.steps and not self.keeps_last:
+        if self.run.config["steps"] and not self.keeps_last:
             self.state["best"] = self.learner.clone()
             self.state["best_loss"] = torch.tensor(1e9)
             self.state["best_step"] = torch.tensor(0)
@@ -66,7 +64,7 @@ class Monitor:
     def after_step(self, step: int) -> eval.Terms:
         """The learner's scores, if they are due."""
         done = step + 1
-        if done % self.run.args.eval_every and done < self.steps:
+        if done % self.run.config["eval_every"] and done < self.steps:
             return {}
         with weights_swapped(self.state["theta"], self.learner):
             scores = self._score(done)
@@ -80,17 +78,17 @@ class Monitor:
         """Put the best or else the last learner into the model, and give the run's results."""
         self.state["theta"].copy_(self.state.get("best", self.learner))
         losses = [name for name in self.measures if name.endswith("_loss")]
-        budget = self.run.args.micro_batch_tokens
+        budget = self.run.config["micro_batch_tokens"]
         return {
-            "generated_data": not self.run.args.captions,
+            "generated_data": not self.run.config["captions"],
             "before": {name: self._before[name] for name in losses},
             "after": {name: self.measures[name](self.model, budget).mean() for name in losses},
             "kept_step": int(self.state.get("best_step", self.steps)),
         }
 
     def _score(self, steps_done: int) -> dict[str, float]:
-        budget = self.run.args.micro_batch_tokens
+        budget = self.run.config["micro_batch_tokens"]
         scores = {name: measure(self.model, budget) for name, measure in self.measures.items()}
         path = self.run.folder / "scores" / f"{steps_done}.json"
-        eval.write_text(path, json.dumps({name: asdict(x) for name, x in scores.items()}))
+        write_text(path, json.dumps({name: asdict(x) for name, x in scores.items()}))
         return {name: items.mean() for name, items in scores.items()}

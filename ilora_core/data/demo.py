@@ -1,7 +1,5 @@
 """The generated stream that a script trains on when it is given no data."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable
 

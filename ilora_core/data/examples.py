@@ -4,8 +4,6 @@ Each choice is a pure function of its seed, so every process makes the same one,
 needs no random state.
 """
 
-from __future__ import annotations
-
 import math
 import random
 from collections.abc import Sequence, Sized
@@ -41,6 +39,10 @@ class Example:
         return self.prompt_ids + self.answer_ids
 
     @property
+    def answers(self) -> tuple[str, ...]:
+        return self.references or (self.answer,)
+
+    @property
     def trained(self) -> list[int]:
         """The positions in `ids` of the tokens that carry loss."""
         offsets = [*self.earlier_answers, *range(len(self.answer_ids))]
@@ -56,6 +58,7 @@ class Task:
     digests: dict[str, str]  # of each file's examples, by "<task>/<split>"
     epochs: int = 1
     validation: list[Example] = field(default_factory=list)  # for --eval-every; never test data
+    split: str = "test"
 
 
 def draw(items: Sequence[_Item], count: int, seed: Seed) -> list[_Item]:
@@ -89,15 +92,38 @@ def replay_count(batch_size: int, share: float | None) -> int:
     return max(round(batch_size * share / (1 - share)), 1)
 
 
+class _Replaying(list[_Item]):
+    """A task's examples. `batch_at` adds old ones to each batch, until they are `share` of it."""
+
+    memory: Sequence[_Item]
+    share: float
+
+
+def with_replay(train: list[Example], memory: list[Example], share: float | None) -> list[Example]:
+    """The examples that `batch_at` draws from: a task's own, and those of the replay buffer.
+
+    With no `share` both are shuffled together. With one, the buffer is that fraction of each batch.
+    """
+    if share is None:
+        return train + memory
+    pool = _Replaying(train)
+    pool.memory, pool.share = memory, share
+    return pool
+
+
 def step_count(examples: Sized, batch_size: int, epochs: int) -> int:
     return epochs * math.ceil(len(examples) / batch_size)
 
 
 def batch_at(items: Sequence[_Item], step: int, batch_size: int, seed: Seed) -> list[_Item]:
     """A step's batch. Each epoch is a new shuffle, whose last batch may be short."""
-    epoch, batch = divmod(step, math.ceil(len(items) / batch_size))
+    epoch, number = divmod(step, math.ceil(len(items) / batch_size))
     order = shuffled_range(len(items), (*seed, "epoch", epoch))
-    return [items[i] for i in order[batch * batch_size : (batch + 1) * batch_size]]
+    batch = [items[i] for i in order[number * batch_size : (number + 1) * batch_size]]
+    if isinstance(items, _Replaying):
+        count = replay_count(batch_size, items.share)
+        batch += draw(items.memory, count, (seed[0], "replay", *seed[1:], step))
+    return batch
 
 
 @lru_cache(maxsize=2)

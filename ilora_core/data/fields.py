@@ -1,15 +1,13 @@
 """Rows to examples. Whatever its layout, a row becomes a list of turns that ends in the answer."""
 
-from __future__ import annotations
-
 import shlex
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ilora_core.cli import InputError, say
 from ilora_core.data import layouts
-from ilora_core.data.cli import InputError, say
 from ilora_core.data.examples import Example
 from ilora_core.data.layouts import Fields
 from ilora_core.data.parts import Parts
@@ -47,12 +45,6 @@ class Remarks:
             names = list(self.unused_in_turns)
             lines.append(f"fields of turns not used: {', '.join(names)}; move them into 'content'")
         return lines
-
-
-def add_field_flags(add: Callable[..., object]) -> None:
-    joined = "joined by line breaks; +NAME adds a field to those found (default: found by name)"
-    add("--prompt-field", nargs="+", metavar="NAME", help=joined)
-    add("--answer-field", metavar="NAME", help="(default: found by its name)")
 
 
 def read_examples(

@@ -1,14 +1,12 @@
 """The names and shapes that data sets use: which fields make a prompt, and where the rows are."""
 
-from __future__ import annotations
-
 import itertools
 import shlex
 from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
 from typing import NamedTuple
 
-from ilora_core.data.cli import InputError
+from ilora_core.cli import InputError
 from ilora_core.data.spreadsheets import field_name
 from ilora_core.data.tables import Row, checked_row, checked_rows, read_values
 from ilora_core.data.turns import has_text, is_turns, parsed
@@ -31,7 +29,7 @@ MARK_FIELDS = ("label", "kto_tag")  # false there marks a bad answer
 _PROMPT_PARTS = set(itertools.chain(*PROMPT_FIELDS))
 _ANY_PROMPT = {*_PROMPT_PARTS, *_OTHER_PROMPTS, *CHAT_FIELDS}
 _ANY_ANSWER = {*ANSWER_FIELDS, *_OTHER_ANSWERS}
-_SUPERNI = "Definition: {}\n\nNow complete the following example -\nInput: {}\nOutput: "
+SUPERNI_PROMPT = "Definition: {}\n\nNow complete the following example -\nInput: {}\nOutput: "
 
 
 class Fields(NamedTuple):
@@ -171,7 +169,7 @@ def _rows_under(
     unused |= {n: None for n in others if n != key and n not in shared and has_text(outer[n])}
     for place, row in rows:
         if definition and isinstance(row.get("input"), str):
-            row = row | {"input": _SUPERNI.format(str(definition).strip(), row["input"])}
+            row = row | {"input": SUPERNI_PROMPT.format(str(definition).strip(), row["input"])}
         yield place, shared | row
 
 

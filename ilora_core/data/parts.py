@@ -1,7 +1,5 @@
 """What a row may add to its prompt: a system prompt, a history, tools, context and options."""
 
-from __future__ import annotations
-
 import itertools
 import re
 import string

@@ -1,11 +1,9 @@
 """Which tasks --data holds, and which files are their splits."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 
-from ilora_core.data.cli import InputError
+from ilora_core.cli import InputError
 from ilora_core.data.tables import SUFFIXES, file_format
 
 SPLITS = ("train", "test", "eval")

@@ -1,7 +1,5 @@
 """Tables to rows: CSV and TSV, Excel and Parquet."""
 
-from __future__ import annotations
-
 import csv
 import datetime
 import io
@@ -11,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Set
 from functools import lru_cache
 from pathlib import Path
 
-from ilora_core.data.cli import InputError, say
+from ilora_core.cli import InputError, say
 
 Cells = Iterator[tuple[str, Iterable[tuple[str, object]]]]  # each row's place, and its named cells
 IsHeader = Callable[[Set[str]], bool]

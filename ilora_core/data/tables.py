@@ -1,7 +1,5 @@
 """Files to rows."""
 
-from __future__ import annotations
-
 import csv
 import gzip
 import io
@@ -15,7 +13,7 @@ from typing import Any
 
 import chardet
 
-from ilora_core.data.cli import InputError, say
+from ilora_core.cli import InputError, say
 from ilora_core.data.spreadsheets import IsHeader, csv_cells, excel_cells, field_name, parquet_cells
 
 Row = dict[str, Any]

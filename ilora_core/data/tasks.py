@@ -1,24 +1,21 @@
 """Files to tasks: splits, hold-outs and samples."""
 
-from __future__ import annotations
-
-import argparse
 import contextlib
 import filecmp
 import hashlib
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from ilora_core.data.added_flags import with_added_flags
-from ilora_core.data.answers import KNOWN_METRICS, METRIC_NAMES, infer_metric, stated_letter
-from ilora_core.data.cli import InputError, say
+from ilora_core.cli import InputError, say
 from ilora_core.data.demo import demo_stream
 from ilora_core.data.examples import Example, Seed, Task, draw_fraction, shuffled_range
 from ilora_core.data.fields import Remarks, read_file
-from ilora_core.data.layouts import Fields, named_fields
+from ilora_core.data.layouts import Fields
 from ilora_core.data.splits import available_tasks, folder_remarks, split_files
 from ilora_core.data.tables import SUFFIXES
+from ilora_core.scoring.answers import KNOWN_METRICS, METRIC_NAMES, infer_metric, stated_letter
 
 Splits = dict[str, list[Example]]
 
@@ -29,26 +26,41 @@ def task_name(spec: str) -> str:
     return (name if name and metric in METRIC_NAMES else spec).rstrip("/\\")
 
 
-def read_tasks(args: argparse.Namespace) -> list[Task]:
-    """The tasks that the flags name, in order, sampled but not yet tokenised."""
-    args = with_added_flags(args)
-    learned = args.already_learned or []
-    if args.data is None:
+@dataclass(frozen=True)
+class Sampling:
+    """Which of a task's examples a run uses."""
+
+    split: str = "test"  # the one that is scored
+    max_train: int | None = None
+    max_test: int | None = None
+    seed: int = 0
+    needs_validation: bool = False
+
+
+def read_tasks(
+    data: Path | None,
+    specs: Sequence[str] | None,
+    learned: Sequence[str],
+    epochs: int | list[int],
+    fields: Fields,
+    sampling: Sampling,
+) -> list[Task]:
+    """The named tasks in order, sampled but not yet tokenised. With no `data`, the demo's."""
+    if data is None:
         demo = demo_stream()
-        metrics = chosen_tasks(args.tasks, learned, list(demo), "the demo stream (see --data)")
+        metrics = chosen_tasks(specs, learned, list(demo), "the demo stream (see --data)")
         say("Data: the generated demo stream (made-up word lists). Pass --data for your own.")
     else:
-        metrics = chosen_tasks(args.tasks, learned, available_tasks(Path(args.data)), args.data)
-    epochs = epochs_per_task(getattr(args, "epochs", 1), len(metrics), len(learned))
-    if args.data is None:
+        metrics = chosen_tasks(specs, learned, available_tasks(data), str(data))
+    counts = epochs_per_task(epochs, len(metrics), len(learned))
+    if data is None:
         splits = {name: demo[name] for name in metrics}
     else:
-        wanted = {args.split, "eval"} if args.eval_every else {args.split}
-        fields = named_fields(args.prompt_field, args.answer_field)
-        splits = read_splits(Path(args.data), metrics, wanted, fields, args.data_seed)
+        wanted = {sampling.split, "eval"} if sampling.needs_validation else {sampling.split}
+        splits = read_splits(data, metrics, wanted, fields, sampling.seed)
     return [
-        _make_task(name, metric, splits.pop(name), count, args)
-        for (name, metric), count in zip(metrics.items(), epochs, strict=True)
+        _make_task(name, metric, splits.pop(name), count, sampling)
+        for (name, metric), count in zip(metrics.items(), counts, strict=True)
     ]
 
 
@@ -149,31 +161,32 @@ def _is_unlabelled(examples: list[Example], train: list[Example]) -> bool:
     return is_blank and not all(example.answer == examples[0].answer for example in train)
 
 
-def _make_task(
-    name: str, metric: str, splits: Splits, epochs: int, args: argparse.Namespace
-) -> Task:
-    needs_eval = args.split == "eval" or args.eval_every
+def _make_task(name: str, metric: str, splits: Splits, epochs: int, sampling: Sampling) -> Task:
+    needs_eval = sampling.split == "eval" or sampling.needs_validation
     read = splits | {"eval": splits["copy of test"]} if "copy of test" in splits else splits
-    used = ("train", args.split, "eval") if needs_eval else ("train", args.split)
+    used = ("train", sampling.split, "eval") if needs_eval else ("train", sampling.split)
     digests = {f"{name}/{split}": digest(read[split]) for split in used if split in read}
-    metric = metric or infer_metric(splits["train"])
+    chats = [(e.turns, e.chat) for split in used for e in read.get(split, []) if e.turns or e.chat]
+    if chats:  # what a prompt's text does not show, such as a turn's "weight": 0
+        digests[f"{name}/turns"] = hashlib.sha256(json.dumps(chats).encode()).hexdigest()
+    metric = metric or infer_metric([example.answer for example in splits["train"]])
     train, held = splits["train"], splits.get("eval", [])
     if needs_eval and not held:
-        train, held = hold_out(train, "eval", args.data_seed)
-    test = held if args.split == "eval" else splits["test"]
+        train, held = hold_out(train, "eval", sampling.seed)
+    test = held if sampling.split == "eval" else splits["test"]
     check_answers(name, metric, test)
     validation = []
-    if args.eval_every:
-        tested = {example.prompt for example in test} if args.split == "test" else set()
+    if sampling.needs_validation:
+        tested = {example.prompt for example in test} if sampling.split == "test" else set()
         validation = [example for example in held if example.prompt not in tested]
         if not validation:
             fix = "add an eval file with other prompts"
             raise InputError(f"--eval-every: every validation prompt of {name} is in test; {fix}")
-        validation = _sample(validation, args.max_test, (args.data_seed, name, "test"))
-    train = _sample(train, args.max_train, (args.data_seed, name, "train"))
-    test = _sample(test, args.max_test, (args.data_seed, name, "test"))
-    say_overlap(name, train, test, args.split)
-    return Task(name, metric, train, test, digests, epochs, validation)
+        validation = _sample(validation, sampling.max_test, (sampling.seed, name, "test"))
+    train = _sample(train, sampling.max_train, (sampling.seed, name, "train"))
+    test = _sample(test, sampling.max_test, (sampling.seed, name, "test"))
+    say_overlap(name, train, test, sampling.split)
+    return Task(name, metric, train, test, digests, epochs, validation, sampling.split)
 
 
 def check_answers(name: str, metric: str, scored: list[Example]) -> None:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ilora_core.data.cli import InputError
+from ilora_core.cli import InputError
 from ilora_core.data.encoding import BREAK, control_tokens, shared_length
 from ilora_core.data.turns import (
     Chat,

@@ -1,12 +1,10 @@
 """A chat as a list of turns: read from each layout, and spelled out where no template does it."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 from typing import Any, NamedTuple, TypeGuard
 
-from ilora_core.data.cli import InputError
+from ilora_core.cli import InputError
 from ilora_core.data.examples import Example
 from ilora_core.data.tables import Number, Row, as_written, text_field
 

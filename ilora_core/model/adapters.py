@@ -1,7 +1,5 @@
 """Put a saved PEFT LoRA adapter on a model, and say what is wrong with one."""
 
-from __future__ import annotations
-
 import json
 import warnings
 from pathlib import Path
@@ -10,7 +8,7 @@ from typing import Any
 import torch
 from peft import PeftModel, load_peft_weights
 
-from ilora_core.data.cli import InputError, loading, say
+from ilora_core.cli import InputError, loading, say
 from ilora_core.model.weights import Model, vocabulary_size
 
 _FIX = "restore its files, or give the --model that it was trained on"

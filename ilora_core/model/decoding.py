@@ -1,12 +1,10 @@
 """Greedy decoding and sampling, with prompt-lookup decoding on the fast path."""
 
-import argparse
 import math
 import random
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import cycle, islice, zip_longest
 
 import torch
 from torch import Tensor
@@ -14,14 +12,13 @@ from transformers import PreTrainedTokenizerBase
 
 from ilora_core.data.examples import Example, Seed
 from ilora_core.model import padded
-from ilora_core.model.cache import DECODING_FACTOR, Cache, prefixed_batches, prefixed_families
-from ilora_core.model.cuda_graphs import GraphedCache, can_replay
+from ilora_core.model.fast import drafting
+from ilora_core.model.fast.cache import DECODING_FACTOR, Cache, prefixed_families
+from ilora_core.model.fast.cuda_graphs import GraphedCache, can_replay
+from ilora_core.model.fast.packing import is_fast
 from ilora_core.model.inputs import Ids, mixed_precision, upload
-from ilora_core.model.packing import is_fast
 from ilora_core.model.weights import Model, unwrapped
 from ilora_core.run.gradients import group_by_length
-
-__all__ = ["DECODING_FACTOR", "Settled", "generate", "prefixed_batches", "sample"]
 
 Settled = Callable[[str], str | None] | None  # the part of a text that a metric reads, once whole
 _NOISE_WINDOWS = 2**20
@@ -34,12 +31,13 @@ _CHECKED_LENGTHS = {math.ceil(1.25**n) for n in range(64)}
 def generate(
     model: Model,
     tokenizer: PreTrainedTokenizerBase,
-    args: argparse.Namespace,
     examples: Sequence[Example],
+    limit: int,
+    max_tokens: int,
     soft: Tensor | None = None,
     settled: Settled = None,
 ) -> Iterator[tuple[int, str]]:
-    """Decode greedily. Yields each example's index and its text, batch by batch.
+    """Decode up to `limit` tokens greedily. Yields each example's index and its text.
 
     A row stops early, with that text, once `settled` finds in it all that will be read.
     """
@@ -55,8 +53,7 @@ def generate(
         return settled(text_of(answer)) is not None
 
     prompts = [example.prompt_ids for example in examples]
-    limits = args.max_answer_tokens, end, args.micro_batch_tokens
-    for i, answer in _answers(model, prompts, *limits, soft, is_read):
+    for i, answer in _answers(model, prompts, limit, end, max_tokens, soft, is_read):
         text = text_of(answer)
         part = settled(text) if settled else None
         yield i, (text if part is None else part).strip()
@@ -117,62 +114,8 @@ def _answers(
                 if is_fast(model):
                     cache = (GraphedCache if can_replay(model) else Cache)(model, rows, limit)
                     logits = cache.prefill(prefix, max_tokens, soft)
-                    answers = _decode(cache, logits, limit, max_tokens, is_done, noisy)
+                    answers = drafting.decode(cache, logits, limit, max_tokens, is_done, noisy)
                     del cache, logits  # or they would stand beside the next batch's
                 else:
                     answers = padded.decode(model, rows, limit, end, soft, noisy)
             yield from zip(batch, answers, strict=True)
-
-
-def _decode(
-    cache: Cache,
-    logits: Tensor,
-    limit: int,
-    max_tokens: int,
-    is_done: Callable[[list[int]], bool],
-    perturb: padded.Perturb,
-) -> list[list[int]]:
-    """A step reads each row's last token and a draft of the next ones, and keeps what was right."""
-    prompts = cache.prompts
-    answers: list[list[int]] = [[] for _ in prompts]
-    texts = [_as_text(prompt) for prompt in prompts]  # prompt and answer, to look drafts up in
-    active = list(range(len(prompts)))  # the prompt in each row of the cache
-    drafts: list[list[int]] = [[] for _ in active]
-    while True:
-        steps = [range(len(draft) + 1) for draft in drafts]
-        places = [(i, len(answers[i]) + n) for i, ns in zip(active, steps, strict=True) for n in ns]
-        best = iter(perturb(logits, places).argmax(-1).tolist())  # a step's one wait for the device
-        choices = [list(islice(best, len(own))) for own in steps]
-        for row in reversed(range(len(active))):
-            i, has_ended = active[row], False
-            for token, drafted in zip_longest(choices[row], drafts[row]):
-                answers[i].append(token)
-                texts[i] += chr(token)
-                has_ended = is_done(answers[i])
-                if has_ended or token != drafted:
-                    break
-            if has_ended:
-                last = active.pop()
-                if row < len(active):  # the last row takes its place
-                    cache.move(len(active), to=row)
-                    active[row] = last
-        if not active:
-            return answers
-        share = min(cache.drafts_a_step, max_tokens) // len(active)
-        drafts = [_draft(texts[i], min(share, limit - len(answers[i]) - 1)) for i in active]
-        new = [[answers[i][-1], *draft] for i, draft in zip(active, drafts, strict=True)]
-        logits = cache.step(new, [len(prompts[i]) + len(answers[i]) - 1 for i in active])
-
-
-def _as_text(tokens: Ids) -> str:
-    """A character a token, so that Python's string search finds repeats. Soft tokens have none."""
-    return "".join(chr(token) for token in tokens if token >= 0)
-
-
-def _draft(text: str, most: int) -> list[int]:
-    """What followed the last tokens when they came before. A longer match earns a longer draft."""
-    for length in (32, 16, 8, 4, 2) if most else ():
-        start = text.rfind(text[-length:], 0, -1)
-        if start >= 0:
-            return list(map(ord, islice(cycle(text[start + length :]), min(length // 2, most))))
-    return []

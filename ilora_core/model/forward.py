@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ilora_core.data.examples import Example
 from ilora_core.model import padded
+from ilora_core.model.fast.packing import Prefix, is_fast, logits_at, pack
 from ilora_core.model.inputs import mixed_precision, upload
-from ilora_core.model.packing import Prefix, is_fast, logits_at, pack
 from ilora_core.model.weights import Model, unwrapped
 
 

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ilora_core.model.weights import Model
@@ -12,9 +14,11 @@ from ilora_core.model.weights import Model
 Ids = Sequence[int]
 
 
-def upload(values: Ids | Sequence[Ids], device: torch.device) -> Tensor:
-    """Whole numbers as a tensor on the device, without waiting for the work in its queue."""
-    on_host = torch.tensor(values, dtype=torch.long, pin_memory=device.type == "cuda")
+def upload(values: ArrayLike, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
+    """Numbers as a tensor on the device, without waiting for the work in its queue."""
+    on_host = torch.as_tensor(np.asarray(values), dtype=dtype)
+    if device.type == "cuda":
+        on_host = on_host.pin_memory()
     return on_host.to(device, non_blocking=device.type != "mps")  # MPS may read it too late
 
 

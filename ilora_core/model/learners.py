@@ -1,8 +1,5 @@
 """What a method has after a task: an adapter, a soft prompt, or a pool of either."""
 
-from __future__ import annotations
-
-import argparse
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -13,9 +10,9 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ilora_core.data.examples import Example
-from ilora_core.model.decoding import DECODING_FACTOR, Settled, generate
+from ilora_core.model.decoding import Settled, generate
+from ilora_core.model.fast.cache import DECODING_FACTOR
 from ilora_core.model.forward import hidden_states
-from ilora_core.model.memory import micro_batch_tokens
 from ilora_core.model.weights import Model, vocabulary_size, weights_swapped
 from ilora_core.run.gradients import group_by_length
 
@@ -113,16 +110,15 @@ class Learner:
                 with weights_swapped(pool.theta, weights):
                     yield group, [examples[i] for i in group], None
 
-    def predictor(self, tokenizer: PreTrainedTokenizerBase, args: argparse.Namespace) -> Predict:
-        budget = {"micro_batch_tokens": micro_batch_tokens(self.model, args)}
-        args = argparse.Namespace(**vars(args) | budget)
-
-        def predict(
-            examples: Sequence[Example], settled: Settled = None
-        ) -> Iterator[tuple[int, str]]:
-            settled = None if args.full_text else settled
-            for indices, group, soft in self.groups(examples, args.micro_batch_tokens):
-                for i, text in generate(self.model, tokenizer, args, group, soft, settled):
-                    yield indices[i], text
-
-        return predict
+    def predict(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        limit: int,
+        max_tokens: int,
+        examples: Sequence[Example],
+        settled: Settled = None,
+    ) -> Iterator[tuple[int, str]]:
+        """`generate` for one task's examples, each with the prompt or adapter that it gets."""
+        for indices, group, soft in self.groups(examples, max_tokens):
+            for i, text in generate(self.model, tokenizer, group, limit, max_tokens, soft, settled):
+                yield indices[i], text

@@ -1,8 +1,5 @@
 """What a model needs of a device's memory, and the micro-batch that fits in the rest."""
 
-from __future__ import annotations
-
-import argparse
 import os
 
 import psutil
@@ -10,9 +7,9 @@ import torch
 from peft import PeftModel
 from torch import nn
 
-from ilora_core.data.added_flags import with_added_flags
-from ilora_core.data.cli import InputError, say
-from ilora_core.model.decoding import DECODING_FACTOR
+from ilora_core.cli import InputError, say
+from ilora_core.model.fast.cache import DECODING_FACTOR
+from ilora_core.model.setup import Setup
 from ilora_core.model.weights import Model, all_layers, unwrapped
 from ilora_core.run.processes import world_size
 
@@ -35,56 +32,47 @@ def reserve_memory(model: Model, size: float) -> None:
     vars(unwrapped(model))["reserved_bytes"] = size
 
 
-def micro_batch_tokens(model: Model, args: argparse.Namespace) -> int:
-    """--micro-batch-tokens, or else what fits this device."""
-    if args.micro_batch_tokens:
-        return args.micro_batch_tokens
-    most = 2048 if model.device.type == "cpu" else 8192  # more gains no speed
-    return token_budget(model, args, device_memory(model.device), most)
-
-
-def token_budget(model: Model, args: argparse.Namespace, memory: float, most: int) -> int:
+def token_budget(model: Model, setup: Setup, memory: float, most: int) -> int:
     """The tokens of a micro-batch that fit beside the weights, in training and in decoding."""
-    args = with_added_flags(args)
-    _require(weight_bytes(model, args) + getattr(model, "reserved_bytes", 0), memory, args)
-    training, decoding = _token_bytes(model, args.gradient_checkpointing)
-    tokens = int(_spare_bytes(model, args, memory) / max(training, DECODING_FACTOR * decoding))
+    _require(weight_bytes(model, setup) + getattr(model, "reserved_bytes", 0), memory, setup)
+    training, decoding = _token_bytes(model, setup.gradient_checkpointing)
+    tokens = int(_spare_bytes(model, setup, memory) / max(training, DECODING_FACTOR * decoding))
     return min(max(tokens // 256 * 256, 256), most)
 
 
-def check_fit(model: Model, args: argparse.Namespace, memory: float, longest: int) -> None:
+def check_fit(model: Model, setup: Setup, memory: float, longest: int) -> None:
     """Refuse what cannot fit, and warn of what may not. `model` may be on the meta device.
 
     `longest` counts the tokens of the longest example to be trained on, which is never split.
     """
-    weights = weight_bytes(model, args)
-    trains_all = longest > 0 and args.lora_rank == 0
-    _require(4 * weights if trains_all else weights, memory, args)  # a gradient and two moments
-    if longest > longest_that_fits(model, args, memory):
-        fixes = [*_ways_to_shrink(args), "a lower --max-prompt-tokens"]
-        if not args.gradient_checkpointing:
+    weights = weight_bytes(model, setup)
+    trains_all = longest > 0 and setup.trains_all_weights
+    _require(4 * weights if trains_all else weights, memory, setup)  # a gradient and two moments
+    if longest > longest_that_fits(model, setup, memory):
+        fixes = [*_ways_to_shrink(setup), "a lower --max-prompt-tokens"]
+        if not setup.gradient_checkpointing:
             fixes.insert(0, "--gradient-checkpointing")
         room = f"{memory / 2**30:.1f} GiB"
         say(f"An example of {longest} tokens may not fit in {room}; try {', or '.join(fixes)}")
 
 
-def longest_that_fits(model: Model, args: argparse.Namespace, memory: float) -> int:
+def longest_that_fits(model: Model, setup: Setup, memory: float) -> int:
     """The tokens of the longest example that there is room to train on, and to decode."""
-    token = max(_token_bytes(model, args.gradient_checkpointing))
-    return max(int(_spare_bytes(model, args, memory) / token), 0)
+    token = max(_token_bytes(model, setup.gradient_checkpointing))
+    return max(int(_spare_bytes(model, setup, memory) / token), 0)
 
 
-def _spare_bytes(model: Model, args: argparse.Namespace, memory: float) -> float:
+def _spare_bytes(model: Model, setup: Setup, memory: float) -> float:
     trained = 0
-    if args.lora_rank == 0:
+    if setup.trains_all_weights:
         trained = model.num_parameters()
     elif isinstance(model, PeftModel):
         trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-    fixed = weight_bytes(model, args) + _COPIES * 4 * trained + getattr(model, "reserved_bytes", 0)
+    fixed = weight_bytes(model, setup) + _COPIES * 4 * trained + getattr(model, "reserved_bytes", 0)
     return _USABLE * memory - fixed
 
 
-def weight_bytes(model: Model, args: argparse.Namespace) -> float:
+def weight_bytes(model: Model, setup: Setup) -> float:
     """The weights that one process holds, whether they are quantised or sharded yet or not."""
     layers = all_layers(model)
     in_layers = {id(weight) for layer in layers for weight in layer.parameters()}
@@ -95,11 +83,11 @@ def weight_bytes(model: Model, args: argparse.Namespace) -> float:
             whole += size
         elif hasattr(weight, "quant_state"):  # two weights to a byte
             splittable += 2 * size * _NF4_BYTES
-        elif args.quantize and weight.ndim == 2:
+        elif setup.quantize and weight.ndim == 2:
             splittable += weight.numel() * _NF4_BYTES
         else:
             splittable += size
-    if args.shard and world_size() > 1:
+    if setup.shard and world_size() > 1:
         gathered = 2 * splittable / len(layers)  # the layer at work, and the buffer that it came in
         return whole + splittable / world_size() + gathered
     return whole + splittable
@@ -128,20 +116,19 @@ def _lora_a_layers(model: Model) -> list[nn.Linear]:
     return [layer for name, layer in modules if ".lora_A." in name and isinstance(layer, nn.Linear)]
 
 
-def _require(needed: float, memory: float, args: argparse.Namespace) -> None:
+def _require(needed: float, memory: float, setup: Setup) -> None:
     if needed > memory:
-        name = getattr(args, "model", "")
         sizes = f"at least {needed / 2**30:.1f} GiB, and a process has {memory / 2**30:.1f} GiB"
-        fixes = [*_ways_to_shrink(args), "a smaller --model"]
-        raise InputError(f"--model {name} needs {sizes}; try {', or '.join(fixes)}")
+        fixes = [*_ways_to_shrink(setup), "a smaller --model"]
+        raise InputError(f"--model {setup.name} needs {sizes}; try {', or '.join(fixes)}")
 
 
-def _ways_to_shrink(args: argparse.Namespace) -> list[str]:
-    if args.lora_rank == 0:
+def _ways_to_shrink(setup: Setup) -> list[str]:
+    if setup.trains_all_weights:
         return ["LoRA (--lora-rank 8)"]
-    fixes = ["--dtype bfloat16"] if getattr(args, "dtype", None) == "float32" else []
-    if args.shard:
+    fixes = ["--dtype bfloat16"] if setup.dtype == "float32" else []
+    if setup.shard:
         return [*fixes, "more processes, each on its own GPU"]
-    if args.quantize:
+    if setup.quantize:
         return [*fixes, "--shard on several GPUs in place of --quantize"]
     return [*fixes, "--quantize nf4", "--shard on several GPUs"]

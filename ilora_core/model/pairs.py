@@ -10,7 +10,7 @@ from peft.tuners.lora import Linear, LoraLayer
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from ilora_core.data.cli import InputError
+from ilora_core.cli import InputError
 from ilora_core.model.saving import save_adapter
 from ilora_core.model.weights import Model
 

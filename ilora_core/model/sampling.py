@@ -1,7 +1,5 @@
 """Text that a model writes by itself, which stands in for the data that it was trained on."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Callable, Sequence
@@ -12,7 +10,7 @@ from pathlib import Path
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
-from ilora_core.data.cli import InputError, say
+from ilora_core.cli import InputError, say
 from ilora_core.data.encoding import cut_middle
 from ilora_core.data.examples import Example, Seed, draw
 from ilora_core.data.tokens import encode_prompts

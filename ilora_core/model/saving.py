@@ -1,10 +1,7 @@
 """Write a learner to a folder, and read any such folder back."""
 
-from __future__ import annotations
-
-import argparse
 import json
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -13,12 +10,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from ilora_core.data.added_flags import with_added_flags
-from ilora_core.data.cli import loading
-from ilora_core.data.examples import Task
+from ilora_core.cli import loading
 from ilora_core.model.learners import AdapterPool, Learner, PromptPool, TaskAdapters
-from ilora_core.model.loading import load_with_adapter
-from ilora_core.model.memory import micro_batch_tokens
 from ilora_core.model.tokenizer import adapter_tokenizer
 from ilora_core.model.weights import Model, flatten_trainable, task_type, weights_swapped
 from ilora_core.run import processes
@@ -95,27 +88,18 @@ def save_task_adapters(model: Model, pool: TaskAdapters, folder: Path) -> None:
             save_adapter(model, folder / "tasks" / name)
 
 
-def load_saved_learner(
-    args: argparse.Namespace, tasks: Sequence[Task], folder: Path | None
-) -> Learner:
-    """The learner in a folder, whatever method saved it, or else the model that a run starts as."""
-    if folder is None:
-        return Learner(load_with_adapter(args, tasks, adapter=args.init_adapter))
-    if (folder / "config.json").exists():  # a whole model
-        whole = argparse.Namespace(**vars(args) | {"model": str(folder)})
-        return Learner(load_with_adapter(whole, tasks))
+def read_learner(folder: Path, load: Callable[..., Model], device: torch.device) -> Learner:
+    """The adapter, prompt or pool in a folder. `load(soft_tokens, adapter)` gives the model."""
     if (folder / "selector.safetensors").exists():
-        return _load_pool(args, tasks, folder)
-    device = processes.device(with_added_flags(args).device)
+        return _read_pool(folder, load, device)
     prompt = _read_prompt(folder, device)
     task_folders = sorted(path.parent for path in folder.glob(f"tasks/*/{_WEIGHTS}"))
     if prompt is not None:
         own = {
             p.name: read_tensors(p / _WEIGHTS, device)["prompt_embeddings"] for p in task_folders
         }
-        model = load_with_adapter(args, tasks, len(prompt), _lora_beside_prompts(folder))
-        return Learner(model, prompt, own)
-    model = load_with_adapter(args, tasks, adapter=folder)
+        return Learner(load(len(prompt), _lora_beside_prompts(folder)), prompt, own)
+    model = load(0, folder)
     if not task_folders:
         return Learner(model)
     theta, _ = flatten_trainable(model.parameters())
@@ -123,16 +107,13 @@ def load_saved_learner(
     return Learner(model, pool=TaskAdapters(theta, own))
 
 
-def _load_pool(args: argparse.Namespace, tasks: Sequence[Task], folder: Path) -> Learner:
-    device = processes.device(with_added_flags(args).device)
+def _read_pool(folder: Path, load: Callable[..., Model], device: torch.device) -> Learner:
     selector = read_tensors(folder / "selector.safetensors", device)
     if not (folder / "1").is_dir():
         prompts = read_tensors(folder / "prompts.safetensors", device)["prompts"]
         pool = PromptPool(prompts, selector["weight"], int(selector["top"]))
-        soft_tokens = pool.top * prompts.shape[1]
-        model = load_with_adapter(args, tasks, soft_tokens, _lora_beside_prompts(folder))
-        return Learner(model, pool=pool)
-    model = load_with_adapter(args, tasks, adapter=folder / "1")
+        return Learner(load(pool.top * prompts.shape[1], _lora_beside_prompts(folder)), pool=pool)
+    model = load(0, folder / "1")
     theta, _ = flatten_trainable(model.parameters())
     numbers = range(1, len(selector["weight"]) + 1)
     adapters = torch.stack([_read_theta(model, theta, folder / str(n)) for n in numbers])
@@ -154,17 +135,6 @@ def _read_prompt(folder: Path, device: torch.device) -> Tensor | None:
 
 def _lora_beside_prompts(folder: Path) -> Path | None:
     return folder / "lora" if (folder / "lora").is_dir() else None
-
-
-def load_learner(args: argparse.Namespace, tasks: Sequence[Task], folder: Path | None) -> Learner:
-    """`load_saved_learner`, which also changes `args` to describe what was loaded."""
-    learner = load_saved_learner(args, tasks, folder)
-    if folder is not None:
-        args.init_adapter = None
-        if (folder / "config.json").exists():
-            args.model = str(folder)
-    args.micro_batch_tokens = micro_batch_tokens(learner.model, args)
-    return learner
 
 
 def read_tensors(path: Path, device: torch.device | None = None) -> dict[str, Tensor]:

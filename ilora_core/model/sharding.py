@@ -4,8 +4,6 @@ Only the layers are sharded. The embeddings stay whole, and LoRA is added afterw
 sees it and θ stays one plain vector. ilora_core/run/lockstep.py keeps the processes in step.
 """
 
-from __future__ import annotations
-
 import ctypes
 import platform
 from collections.abc import Callable

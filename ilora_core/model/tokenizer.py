@@ -1,15 +1,12 @@
 """Load a model's tokenizer, with the token that ends an answer as its `eos_token`."""
 
-from __future__ import annotations
-
-import argparse
 import math
 from pathlib import Path
 
 import transformers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
-from ilora_core.data.cli import InputError, loading, say
+from ilora_core.cli import InputError, loading, say
 
 
 def load_config(name: str) -> PreTrainedConfig:
@@ -28,25 +25,27 @@ def load_config(name: str) -> PreTrainedConfig:
     return config
 
 
-def load_tokenizer(args: argparse.Namespace, folder: Path | None = None) -> PreTrainedTokenizerBase:
-    """The tokenizer of --model, or that of --init-adapter or a saved `folder` if it adds tokens."""
-    config = load_config(args.model)
+def load_tokenizer(
+    name: str, chat_template: bool, adapter: str | Path | None = None
+) -> PreTrainedTokenizerBase:
+    """The model's tokenizer, or the adapter's if that adds tokens."""
+    config = load_config(name)
     tokenizer: PreTrainedTokenizerBase
-    with loading(f"--model {args.model}"):
-        tokenizer = AutoTokenizer.from_pretrained(args.model, trust_remote_code=False)
-    own = adapter_tokenizer(folder or getattr(args, "init_adapter", None))
+    with loading(f"--model {name}"):
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    own = adapter_tokenizer(adapter)
     if own is not None and len(own) > len(tokenizer):
         tokenizer = own
     elif len(tokenizer) > getattr(config.get_text_config(), "vocab_size", math.inf):
         # Published models do so too, with tokens that text never holds; `check_tokens` sees to it.
         sizes = f"{len(tokenizer)} tokens, and the model {config.get_text_config().vocab_size}"
-        say(f"The tokenizer of {args.model} has {sizes} embeddings; the data must not use the rest")
+        say(f"The tokenizer of {name} has {sizes} embeddings; the data must not use the rest")
     if tokenizer.eos_token_id is None or not tokenizer.encode("a", add_special_tokens=False):
         fix = "save its tokenizer in the same folder, with an eos_token"
-        raise InputError(f"--model {args.model} has no usable tokenizer; {fix}")
+        raise InputError(f"--model {name} has no usable tokenizer; {fix}")
     tokenizer.is_encoder_decoder = config.is_encoder_decoder
-    if args.chat_template:
-        with loading(f"the chat template of {args.model}", "leave out --chat-template"):
+    if chat_template:
+        with loading(f"the chat template of {name}", "leave out --chat-template"):
             tokenizer.eos_token = _end_of_turn(tokenizer)
     return tokenizer
 

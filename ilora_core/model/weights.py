@@ -1,7 +1,5 @@
 """A model's layers, and its trainable weights as one vector θ."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
@@ -12,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from ilora_core.data.cli import InputError
+from ilora_core.cli import InputError
 
 Model = PreTrainedModel | PeftModel  # a language model, bare or with LoRA
 

@@ -10,9 +10,9 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor
 
-from ilora_core.data.cli import InputError
+from ilora_core.cli import InputError
 from ilora_core.run.processes import gather
-from ilora_core.run.storage import broadcast_file, write_whole
+from ilora_core.run.storage import broadcast_file, write_atomically
 
 
 class Checkpoint(TypedDict, total=False):
@@ -55,7 +55,7 @@ def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.replace(folder / "checkpoint.pt", folder / "checkpoint.previous.pt")
 
-    write_whole(folder / "checkpoint.pt", write)
+    write_atomically(folder / "checkpoint.pt", write)
 
 
 def fill_state(state: dict[str, Tensor], checkpoint: Checkpoint) -> None:

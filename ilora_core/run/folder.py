@@ -1,8 +1,5 @@
 """The run folder: claiming it for a new, resumed or continued run, and letting it go."""
 
-from __future__ import annotations
-
-import argparse
 import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence, Set
@@ -14,23 +11,21 @@ from typing import Any
 
 from torch import Tensor
 
-from ilora_core.data.cli import InputError, say
+from ilora_core.cli import Flags, InputError, say
 from ilora_core.data.examples import Task
 from ilora_core.data.tasks import task_name
+from ilora_core.files import lock, unlock
 from ilora_core.run.checkpoints import Checkpoint, broadcast_checkpoint
 from ilora_core.run.config import (
-    FORMAT,
-    Config,
-    broadcast_config,
     config_differences,
-    continual_config,
     file_digest,
-    keep_first_digests,
     make_config,
     model_digest,
+    read_config,
 )
+from ilora_core.run.migration import FORMAT
 from ilora_core.run.processes import gather, rank, start_processes
-from ilora_core.run.storage import broadcast_json, lock, unlock, write_json, write_once
+from ilora_core.run.storage import broadcast_json, write_json, write_once
 from ilora_core.run.tracking import Tracker
 
 _INHERITED = ("adapters/[!.]*", "predictions/[!.]*", "samples/[!.]*", "log.jsonl", "checkpoint.pt")
@@ -38,9 +33,8 @@ _INHERITED = ("adapters/[!.]*", "predictions/[!.]*", "samples/[!.]*", "log.jsonl
 
 @dataclass
 class Run:
-    args: argparse.Namespace
     folder: Path
-    config: Config
+    config: Flags  # config.json: every setting
     results: dict[str, Any]  # results.json, of either study: empty until the run is finished
     checkpoint: Checkpoint  # the one to resume from, until it is restored
     first_task: int  # the task that it is in
@@ -54,32 +48,30 @@ class Run:
     _validation_losses: list[float] = field(default_factory=list)  # of this task
 
 
-def open_run(args: argparse.Namespace, tasks: Sequence[Task]) -> Run:
+def open_run(settings: Flags, tasks: Sequence[Task]) -> Run:
     """`open_folder` for a continual-learning script."""
-    found: dict[str, object] = {"tasks": [f"{task.name}:{task.metric}" for task in tasks]}
+    found: Flags = {"tasks": [f"{task.name}:{task.metric}" for task in tasks]}
     roles = (role for task in tasks for example in task.train for role, _ in example.turns)
     if "assistant" in roles:  # only then does --train-turns tell two runs apart
         found["has_chats"] = True
     digests = {name: digest for task in tasks for name, digest in task.digests.items()}
-    if args.init_adapter:
-        digests["init_adapter"] = model_digest(args.init_adapter)
-    if getattr(args, "keep_prompts", None):
-        digests["keep_prompts"] = file_digest(Path(args.keep_prompts))
-    run = open_folder(argparse.Namespace(**vars(args) | found), digests)
+    if settings["init_adapter"]:
+        digests["init_adapter"] = model_digest(settings["init_adapter"])
+    if settings.get("keep_prompts"):
+        digests["keep_prompts"] = file_digest(Path(settings["keep_prompts"]))
+    run = open_folder(settings | found, digests)
     if run.checkpoint:
         _require_scores(run, run.folder, "delete its checkpoint files to train again")
-    elif args.continue_from and not run.results:
-        _continue(run, Path(args.continue_from))
+    elif settings["continue_from"] and not run.results:
+        _continue(run, Path(settings["continue_from"]))
     return run
 
 
 def _require_scores(run: Run, folder: Path, otherwise: str) -> None:
     """The stages before the checkpoint's cannot be scored again, since their weights are gone."""
     past = range(1, run.first_task + 1)
-    learned = [
-        f"{k}-{task_name(spec)}.jsonl" for k, spec in zip(past, run.args.tasks, strict=False)
-    ]
-    for name in run.checkpoint.get("predictions", learned):
+    learned = [f"{k}-{task_name(run.config['tasks'][k - 1])}.jsonl" for k in past]
+    for name in [*run.checkpoint.get("predictions", []), *learned]:
         path = folder / "predictions" / name
         if name.split("-")[0] in map(str, past) and not gather(path.exists())[0]:
             raise InputError(f"{path} is missing; restore it, or {otherwise}")
@@ -87,18 +79,17 @@ def _require_scores(run: Run, folder: Path, otherwise: str) -> None:
 
 def _continue(run: Run, earlier: Path) -> None:
     """Resume at the end of an earlier run's last task, as a run of all the tasks would stand."""
-    stored = continual_config(earlier)
+    stored = read_config(earlier, must_be_continual=True)
     results = broadcast_json(earlier / "results.json", "tasks", "stages")
-    old = stored["tasks"]
+    old, tasks = stored["tasks"], run.config["tasks"]
     if not results:
         raise InputError(f"--continue-from {earlier} is not finished; repeat its command first")
     if results["stages"] != results["tasks"]:
         raise InputError(f"--continue-from: {stored['method']} learns no task in turn; start anew")
-    if run.args.tasks[: len(old)] != old or run.args.tasks == old:
+    if tasks[: len(old)] != old or tasks == old:
         fix = f"pass --tasks {' '.join(old)} and then new ones"
         raise InputError(f"--continue-from {earlier}: {fix}")
-    keep_first_digests(run.config, stored, run.args)
-    added = {task_name(spec) for spec in run.args.tasks[len(old) :]}
+    added = {task_name(spec) for spec in tasks[len(old) :]}
     digests = {n: d for n, d in run.config["digests"].items() if n.rpartition("/")[0] not in added}
     differences = config_differences(stored, run.config | {"digests": digests}, {"tasks"})
     if differences:
@@ -111,17 +102,16 @@ def _continue(run: Run, earlier: Path) -> None:
     _require_scores(run, earlier, "pass that run's last adapter as --init-adapter")
 
 
-def open_folder(
-    args: argparse.Namespace, digests: dict[str, str], free: Set[str] = frozenset()
-) -> Run:
+def open_folder(settings: Flags, digests: dict[str, str], free: Set[str] = frozenset()) -> Run:
     """Claim the folder for this run, new or resumed. One that holds anything else is refused.
 
     `digests` stand for the data, and `free` names further flags that may change on a resume.
     """
     start_processes()
-    folder, config = Path(args.out), make_config(args, digests)
-    if getattr(args, "report", "none") != "none" and not find_spec(args.report):
-        raise InputError(f"--report {args.report} needs that extra: pip install {args.report}")
+    folder, config = Path(settings["out"]), make_config(settings, digests)
+    tracker = settings.get("report", "none")
+    if tracker != "none" and not find_spec(tracker):
+        raise InputError(f"--report {tracker} needs that extra: pip install {tracker}")
     if differences := config_differences(gather(config)[0], config, free):
         raise InputError(f"the first machine has another run: {'; '.join(differences)}")
     if rank() == 0:
@@ -131,25 +121,24 @@ def open_folder(
             raise InputError(f"--out {folder}: {error.strerror}; choose another folder") from None
         lock(folder)
 
-    stored = broadcast_config(folder)
+    stored = read_config(folder)
     if not stored:
         if gather(any(path.is_file() for path in folder.rglob("[!.]*")))[0]:
             raise InputError(f"--out {folder} holds files but no run; choose a new or empty folder")
-        return Run(args, folder, config, {}, {}, 0)
-    keep_first_digests(config, stored, args)
+        return Run(folder, config, {}, {}, 0)
     if differences := config_differences(stored, config, free):
         fix = "choose another --out, or repeat that run's command"
         raise InputError(f"{folder} holds another run: {'; '.join(differences)}; {fix}")
     results = broadcast_json(folder / "results.json", "format", "method")
-    if stored.get("versions", {}).get("script") not in (None, config["versions"]["script"]):
+    if stored["versions"].get("script") not in (None, config["versions"]["script"]):
         what = "its results came from" if results else "it was begun by"
         say(f"{folder}: the script has changed, so {what} other code; a new --out starts anew")
     if results:
-        config["versions"] = stored.get("versions", {})
-        return Run(args, folder, config, results, {}, 0)
+        config["versions"] = stored["versions"]
+        return Run(folder, config, results, {}, 0)
     checkpoint = broadcast_checkpoint(folder)
     say(f"Resuming {folder}")
-    return Run(args, folder, config, {}, checkpoint, checkpoint.get("task", 0))
+    return Run(folder, config, {}, checkpoint, checkpoint.get("task", 0))
 
 
 def begin(run: Run) -> None:
@@ -161,7 +150,7 @@ def begin(run: Run) -> None:
         return
     write_json(run.folder / "config.json", run.config)
     if run.checkpoint.get("inherited"):
-        earlier = Path(run.args.continue_from)
+        earlier = Path(run.config["continue_from"])
         for pattern in _INHERITED:
             for path in earlier.glob(pattern):
                 copy = shutil.copytree if path.is_dir() else shutil.copyfile
@@ -170,8 +159,8 @@ def begin(run: Run) -> None:
         log.truncate(min(log.tell(), run.checkpoint.get("log_bytes", 0)))
         log.seek(0)
         run._lines = sum(1 for _ in log)
-    if run.args.report != "none":
-        run._tracker = Tracker(run.args.report, run.folder, run.config, run._lines)
+    if run.config["report"] != "none":
+        run._tracker = Tracker(run.config["report"], run.folder, run.config, run._lines)
 
 
 def track(run: Run, group: str, values: Mapping[str, object]) -> None:
@@ -192,7 +181,7 @@ def last_learner(folder: Path) -> Path | None:
 
 def finish_with(run: Run, results: dict[str, Any]) -> None:
     """Finish a run of the BERT study. Its checkpoint goes, being three times the model's size."""
-    run.results = {"format": FORMAT, "method": run.args.method} | results
+    run.results = {"format": FORMAT, "method": run.config["method"]} | results
     write_json(run.folder / "results.json", run.results)
     track(run, "result", results)
     if rank() == 0:

@@ -1,73 +1,61 @@
-"""A step's gradient, summed over micro-batches, and the rate at which it is applied."""
+"""A step's gradient, summed over micro-batches."""
 
-import argparse
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from torch import Tensor
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
 
 from ilora_core.data.examples import HasIds
 from ilora_core.run.lockstep import serve_others
 from ilora_core.run.processes import rank, world_size
 
 _Example = TypeVar("_Example", bound=HasIds)
-Backward = Callable[..., Tensor]  # `backward`, from its `loss_of` on
+Backward = Callable[..., Tensor]  # `add_gradient`, from its `loss_of` on
 _LOSS_SCALES = (2.0**12, 2.0**8, 2.0**4, 1.0, 2.0**-4, 2.0**-8)
 
 
-def backward(
-    max_tokens: int,
+def add_gradient(
+    model: nn.Module,
     grad: Tensor,
+    max_tokens: int,
     loss_of: Callable[[list[_Example]], Tensor],
     examples: Sequence[_Example],
     count: int,
     weight: float = 1.0,
 ) -> Tensor:
-    """Add the gradient of weight · loss / count to `grad`, for this process's examples.
+    """Add this process's part of the gradient of weight · loss / count to `grad`.
 
     `loss_of` sums over a micro-batch, and `count` covers all processes, so no split of the batch
-    changes the result. Returns this process's share of loss / count.
+    changes the result. Returns loss / count of the whole batch, which is the same on every process.
     """
-    return _accumulate(micro_batches(examples, max_tokens), grad, loss_of, count, weight)
+    batches = _own_batches(examples, max_tokens)
 
+    def accumulate(scale: float) -> Tensor:
+        total = grad.new_zeros(())
+        for batch in batches:
+            share = loss_of(batch) / count
+            (weight * scale * share).backward()
+            total = total + share.detach()
+        return total
 
-def scaled_backward(
-    max_tokens: int,
-    grad: Tensor,
-    loss_of: Callable[[list[_Example]], Tensor],
-    examples: Sequence[_Example],
-    count: int,
-    weight: float = 1.0,
-) -> Tensor:
-    """`backward` with loss scaling, for float16, in which small gradients round to zero.
-
-    After an overflow it tries a lower scale. So no step is skipped, and a resume needs no state.
-    """
-    earlier, batches = grad.clone(), _own_batches(examples, max_tokens)
-    for scale in _LOSS_SCALES:
-        grad.zero_()
-        total = _accumulate(batches, grad, loss_of, count, weight * scale)
-        if grad.isfinite().all():
-            break
-    serve_others()  # just once, since the others may have needed more tries, or fewer
-    grad.div_(scale).add_(earlier)
-    return total
-
-
-def _accumulate(
-    batches: list[list[_Example]],
-    grad: Tensor,
-    loss_of: Callable[[list[_Example]], Tensor],
-    count: int,
-    weight: float,
-) -> Tensor:
-    total = grad.new_zeros(())
-    for batch in batches:
-        share = loss_of(batch) / count
-        (weight * share).backward()
-        total = total + share.detach()
-    return total
+    if torch.float16 in (getattr(model, "dtype", None), getattr(model, "autocast_dtype", None)):
+        # Small gradients round to zero in float16, so the loss is scaled up. After an overflow a
+        # lower scale is tried, so that no step is skipped and a resume needs no further state.
+        earlier = grad.clone()
+        for scale in _LOSS_SCALES:
+            grad.zero_()
+            loss = accumulate(scale)
+            if grad.isfinite().all():
+                break
+        grad.div_(scale).add_(earlier)
+    else:
+        loss = accumulate(1.0)
+    if world_size() > 1:
+        serve_others()
+        dist.all_reduce(loss)
+    return loss
 
 
 def micro_batches(examples: Sequence[_Example], max_tokens: int) -> list[list[_Example]]:
@@ -100,16 +88,3 @@ def group_by_length(lengths: Sequence[int], max_tokens: int) -> list[list[int]]:
         else:
             groups.append([i])
     return groups
-
-
-def learning_rate(args: argparse.Namespace, step: int, steps: int) -> float:
-    """A linear rise to --lr, then constant, or a fall that reaches zero after the end."""
-    rising = round(args.warmup * steps)
-    if step < rising:
-        return args.lr * (step + 1) / rising
-    left = (steps - step) / (steps - rising)
-    if args.schedule == "linear":
-        return args.lr * left
-    if args.schedule == "cosine":
-        return args.lr * (1 - math.cos(math.pi * left)) / 2
-    return args.lr

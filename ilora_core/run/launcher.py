@@ -13,30 +13,35 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from ilora_core.data.cli import InputError
-from ilora_core.data.writing import run_command
+from ilora_core.cli import InputError, is_out_of_memory, run_command
 from ilora_core.run.processes import local_rank, start_processes
 
 _RESUMES = "the same command resumes from the last checkpoint"
-_OUT_OF_MEMORY = (
-    f"out of memory; with a lower --micro-batch-tokens, {_RESUMES}. ilora.py and baselines/ also "
-    "take --gradient-checkpointing, --shard on several GPUs and, in a new run, --quantize nf4"
+_LESS_MEMORY = (
+    "pass a lower --micro-batch-tokens. ilora.py and baselines/ also take "
+    "--gradient-checkpointing, --shard on several GPUs and, in a new run, --quantize nf4"
 )
 
 
-def launch(main: Callable[[], object]) -> None:
-    """Start the processes and run `main`. End in one message where a user can do something."""
+def launch(
+    main: Callable[[], object], afterwards: str = _RESUMES, less_memory: str = _LESS_MEMORY
+) -> None:
+    """Start the processes and run `main`. End in one message where a user can do something.
+
+    `afterwards` says where a stopped command leaves the user, and `less_memory` how to make it fit.
+    """
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        threading.Thread(target=_exit_with_parent, args=[os.getppid()], daemon=True).start()
-    stopped = f"error: stopped from outside, as when another process dies; {_RESUMES}"
+        watch = partial(_exit_with_parent, os.getppid(), afterwards)
+        threading.Thread(target=watch, daemon=True).start()
+    stopped = f"error: stopped from outside, as when another process dies; {afterwards}"
     handler = signal.signal(signal.SIGTERM, lambda *_: sys.exit(stopped))
     try:
-        run_command(partial(_run_in_group, main), _RESUMES)
+        run_command(partial(_run_in_group, main, afterwards, less_memory), afterwards)
     finally:
         signal.signal(signal.SIGTERM, handler)
 
 
-def _run_in_group(main: Callable[[], object]) -> None:
+def _run_in_group(main: Callable[[], object], afterwards: str, less_memory: str) -> None:
     try:
         start_processes()
         main()
@@ -46,24 +51,24 @@ def _run_in_group(main: Callable[[], object]) -> None:
             time.sleep(10)
         raise
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error)):
-            raise InputError(_OUT_OF_MEMORY) from None
+        if is_out_of_memory(error):
+            raise InputError(f"out of memory; {less_memory}; {afterwards}") from None
         if isinstance(error, dist.DistError) or "gloo" in str(error):
             lost = "lost contact with another process, whose output may say why"
-            raise InputError(f"{lost}; {_RESUMES}") from None
+            raise InputError(f"{lost}; {afterwards}") from None
         raise
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
-def _exit_with_parent(parent: int) -> None:
+def _exit_with_parent(parent: int, afterwards: str) -> None:
     """A killed torchrun leaves its workers running, and they would keep the run folder busy."""
     is_orphan = parent == 1 and not _init_is_a_launcher()  # torchrun died while this one started
     while os.getppid() == parent and not is_orphan:
         time.sleep(0.1)
     fix = "If no torchrun started it, unset TORCHELASTIC_RUN_ID"
     with contextlib.suppress(OSError):  # its output may have gone with it
-        os.write(2, f"error: this process's torchrun is gone; {_RESUMES}. {fix}\n".encode())
+        os.write(2, f"error: this process's torchrun is gone; {afterwards}. {fix}\n".encode())
     os._exit(1)
 
 

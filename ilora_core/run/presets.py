@@ -3,13 +3,28 @@
 docs/datasets.md gives the sources, and where a preset departs from its benchmark's code.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
-from ilora_core.data.answers import KNOWN_METRICS
-from ilora_core.data.cli import InputError
+from ilora_core.cli import InputError
+from ilora_core.scoring.answers import KNOWN_METRICS
 
+# The I-LoRA paper's setting, as far as all methods share it. docs/methods.md gives the sources.
+PAPER = {
+    "model": "meta-llama/Llama-2-7b-hf",
+    "tasks": ["C-STANCE", "FOMC", "MeetingBank", "ScienceQA",
+              "NumGLUE-cm", "20Minuten", "MedMCQA", "JEC-QA"],
+    "lora_rank": 8,
+    "lora_alpha": 16,
+    "lr": 1e-4,
+    "warmup": 0.2,
+    "schedule": "constant",
+    "batch_size": 16,
+    "epochs": 5,
+    "max_train": 5000,
+    "max_test": 500,
+    "max_prompt_tokens": 1024,
+    "max_answer_tokens": 512,
+}  # fmt: skip
 _OLORA: dict[str, object] = {
     "model": "google-t5/t5-large",
     "lora_rank": 8,

@@ -1,7 +1,5 @@
 """The processes of a run: how they meet, which device each takes, and what they tell each other."""
 
-from __future__ import annotations
-
 import json
 import os
 import sys
@@ -15,7 +13,7 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
-from ilora_core.data.cli import InputError
+from ilora_core.cli import InputError
 from ilora_core.run.lockstep import serve_others
 
 _Value = TypeVar("_Value")

@@ -12,10 +12,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, cast
 
-from ilora_core.data.cli import show
-from ilora_core.data.writing import table_lines
+from ilora_core.cli import show, table_lines
 from ilora_core.run.folder import Run, last_learner, release
-from ilora_core.run.storage import write_whole
+from ilora_core.run.storage import write_atomically
 
 if TYPE_CHECKING:  # matplotlib is slow to import
     from matplotlib.axes import Axes
@@ -153,7 +152,9 @@ def write_pictures(folder: Path, results: Mapping[str, Any]) -> None:
     axes = heatmap.subplots()
     heatmap.colorbar(draw_scores(axes, results), label="score")
     axes.set_title("\n".join(_headline(results)))
-    write_whole(folder / "heatmap.png", lambda png: heatmap.savefig(png, format="png", dpi=130))
+    write_atomically(
+        folder / "heatmap.png", lambda png: heatmap.savefig(png, format="png", dpi=130)
+    )
 
     log = []
     path = folder / "log.jsonl"
@@ -164,4 +165,6 @@ def write_pictures(folder: Path, results: Mapping[str, Any]) -> None:
     if log:
         curves = Figure(figsize=(size[0] + 1, 4.2))
         draw_losses(curves.add_axes((0.09, 0.12, 0.84, 0.68)), log)
-        write_whole(folder / "loss.png", lambda png: curves.savefig(png, format="png", dpi=110))
+        write_atomically(
+            folder / "loss.png", lambda png: curves.savefig(png, format="png", dpi=110)
+        )

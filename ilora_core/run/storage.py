@@ -1,20 +1,15 @@
-"""Whole-file writes and locks. Only the first process touches a run's folder."""
+"""Reading and writing a run's files. Only the first process touches them, and tells the others."""
 
-from __future__ import annotations
-
-import atexit
 import contextlib
 import json
-import os
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 
-from ilora_core.data.cli import InputError
-from ilora_core.data.writing import draft_of
+from ilora_core.cli import InputError
+from ilora_core.files import draft_of
 from ilora_core.run.processes import broadcast, rank
 
 
@@ -33,7 +28,7 @@ def broadcast_json(path: Path, *keys: str) -> dict[str, Any]:
     raise InputError(f"{path} is damaged or is not a run's; restore it, or use another folder")
 
 
-def write_whole(path: Path, write: Callable[[Path], object]) -> None:
+def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
     """Have `write` make a file or folder beside its place, then rename it: all or nothing."""
     if rank() > 0:
         return
@@ -48,46 +43,14 @@ def write_whole(path: Path, write: Callable[[Path], object]) -> None:
 
 
 def write_once(path: Path, write: Callable[[Path], object]) -> None:
-    """`write_whole`, unless it was done before a resume."""
+    """`write_atomically`, unless it was done before a resume."""
     if not path.exists():
-        write_whole(path, write)
+        write_atomically(path, write)
 
 
 def write_text(path: Path, text: str) -> None:
-    write_whole(path, lambda draft: draft.write_bytes(text.encode()))
+    write_atomically(path, lambda draft: draft.write_bytes(text.encode()))
 
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
-
-
-_locks: dict[Path, int] = {}
-
-
-def lock(folder: Path) -> None:
-    """Keep other runs out of a folder. The system lifts the lock when this process dies."""
-    if sys.platform != "win32":
-        import fcntl
-
-        unlock(folder)
-        _locks[folder] = os.open(folder, os.O_RDONLY)
-        try:
-            fcntl.flock(_locks[folder], fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            unlock(folder)
-            fix = "wait for it, or choose another --out"
-            raise InputError(f"another run is writing to {folder}; {fix}") from None
-        except OSError:
-            pass  # some network file systems have no locks
-
-
-def unlock(folder: Path) -> None:
-    if folder in _locks:
-        os.close(_locks.pop(folder))
-
-
-@atexit.register
-def _remove_unused_folders() -> None:
-    for folder in _locks:
-        with contextlib.suppress(OSError):
-            folder.rmdir()  # only if empty, as after bad input

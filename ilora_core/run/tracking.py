@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from ilora_core.data.cli import InputError
+from ilora_core.cli import InputError
 
 
 class Tracker:

@@ -11,16 +11,15 @@ import runpy
 import shutil
 import sys
 from pathlib import Path
-from types import ModuleType
 
-_HERE = Path(__file__).resolve().parent
+_HERE = Path(__file__).resolve().parents[1]
 _SCRIPTS = _HERE / "ilora_scripts" if (_HERE / "ilora_scripts").is_dir() else _HERE
-_FOLDERS = ("baselines", "analysis", "bert_forgetting", "data_tools", "examples")
+_FOLDERS = ("baselines", "analysis", "bert_forgetting", "examples")
 
 
 def _packaged() -> dict[Path, Path]:
     """Each file of the package, by its place in a checkout."""
-    files = {Path(path.name): path for path in _SCRIPTS.glob("*.py") if path.stem != "ilora_cli"}
+    files = {Path(path.name): path for path in _SCRIPTS.glob("*.py")}
     for folder in [_HERE / "ilora_core", *(_SCRIPTS / name for name in _FOLDERS)]:
         for pattern in ("*.py", "*.ipynb", "*.sh"):
             files |= {path.relative_to(folder.parent): path for path in folder.rglob(pattern)}
@@ -43,18 +42,10 @@ def _find_script(name: str) -> Path:
     for path in (Path(name), _SCRIPTS / name):
         if path.is_file():
             return path
-    is_script = b'__name__ == "__main__"'
+    is_script = b'\nif __name__ == "__main__"'
     names = [str(place) for place, path in _packaged().items() if is_script in path.read_bytes()]
+    names = [name for name in names if not name.startswith("ilora_core")]
     sys.exit(f"error: no script {name}; choose from {', '.join(names)}")
-
-
-def _prefer_copy(home: Path) -> None:
-    """Import the shared files that lie with a copied script, since they may be edited too."""
-    sys.path.insert(0, str(home))
-    # Version 0.1.0 copied this folder without __init__.py, so the installed one would win.
-    if (home / "bert_forgetting/encoder.py").exists():
-        package = sys.modules["bert_forgetting"] = ModuleType("bert_forgetting")
-        package.__path__ = [str(home / "bert_forgetting")]
 
 
 def main() -> None:
@@ -72,7 +63,8 @@ def main() -> None:
     sys.path.insert(0, str(_SCRIPTS))
     for folder in script.resolve().parents[:2]:
         if (folder / "causal_lm.py").exists():
-            _prefer_copy(folder)
+            sys.path.insert(0, str(folder))  # the files beside a copied script may be edited too
+            sys.modules.pop("ilora_core", None)
             break
     sys.argv[1:] = words
     runpy.run_path(str(script), run_name="__main__")

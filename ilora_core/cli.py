@@ -1,15 +1,15 @@
 """Flags and messages: what a user types, and the one line that they get back."""
 
-from __future__ import annotations
-
 import argparse
 import math
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
+
+Flags = dict[str, Any]  # values by the flag's name, as in {"batch_size": 8}
 
 
 class InputError(Exception):
@@ -30,6 +30,13 @@ class FlagParser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}; see --help")
+
+    def parse_flags(self, argv: Sequence[str] | None) -> tuple[Flags, Flags]:
+        """Every flag's value, and separately those that the user typed."""
+        argv = sys.argv[1:] if argv is None else argv
+        flags, words = vars(self.parse_args(argv)), {word.split("=")[0] for word in argv}
+        typed = [a for a in self._actions if not a.option_strings or words & {*a.option_strings}]
+        return flags, {action.dest: flags[action.dest] for action in typed}
 
 
 class _HelpFormatter(argparse.RawDescriptionHelpFormatter):
@@ -70,6 +77,12 @@ def show(*lines: str) -> None:
 _MODEL_FIX = "give a model's folder or Hugging Face name (a gated one needs `hf auth login`)"
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """Torch reports it as a RuntimeError, and the system as an OSError."""
+    is_reported = re.search("out of memory|allocate memory", str(error))
+    return isinstance(error, MemoryError) or is_reported is not None
+
+
 @contextmanager
 def loading(what: str, fix: str = _MODEL_FIX) -> Iterator[None]:
     """Turn whatever goes wrong while loading into one message."""
@@ -77,6 +90,47 @@ def loading(what: str, fix: str = _MODEL_FIX) -> Iterator[None]:
         yield
     except Exception as error:  # the hub, safetensors and tokenizers share no base class
         cause = str(error).strip().split("\n")[0].rstrip(".")
-        if re.search("connect|network|offline|timed out", cause, re.IGNORECASE):
+        if is_out_of_memory(error):
+            cause, fix = "out of memory", "close other programs, or choose a smaller --model"
+        elif re.search("connect|network|offline|timed out", cause, re.IGNORECASE):
             fix = "check the network, or give --model a folder"
         raise InputError(f"cannot load {what}: {cause}; {fix}") from None
+
+
+def table_lines(
+    rows: Sequence[Sequence[str]], markdown: bool = False, labels: int = 1
+) -> list[str]:
+    """Rows as aligned lines, with the first `labels` columns to the left and the rest to the right.
+
+    In Markdown the first row is the header, and no cell's text is taken for markup.
+    """
+    if markdown:
+        rows = [[re.sub(r"([|*<\[`\\])", r"\\\1", " ".join(c.split())) for c in r] for r in rows]
+        rows = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    if markdown:
+        return ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
+    lines = []
+    for row in rows:
+        left = map(str.ljust, row[:labels], widths)
+        right = map(str.rjust, row[labels:], widths[labels:])
+        lines.append("  ".join([*left, *right]).rstrip())
+    return lines
+
+
+def run_command(main: Callable[[], object], afterwards: str) -> None:
+    """Run `main`, and end in one message where a user can do something about it.
+
+    `afterwards` says where a stopped command leaves them, as in "--out is as it was".
+    """
+    try:
+        main()
+    except KeyboardInterrupt:
+        say(f"\nInterrupted; {afterwards}.")
+        sys.exit(130)
+    except InputError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        sys.exit(f"error: {error}; {afterwards}")
+    except MemoryError:
+        sys.exit(f"error: out of memory; {afterwards}")

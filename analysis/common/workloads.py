@@ -11,9 +11,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from tokenizers import Tokenizer, models
 from transformers import (
-    AutoConfig,
     AutoModelForCausalLM,
-    AutoModelForSeq2SeqLM,
     LlamaConfig,
     PreTrainedTokenizerFast,
 )
@@ -21,6 +19,11 @@ from transformers import (
 import causal_lm
 import data_prep
 from data_prep import Example, InputError, Task
+from ilora_core.data.encoding import cut_middle
+from ilora_core.data.tasks import task_name
+from ilora_core.model.loading import frozen_and_fast, read_weights
+from ilora_core.run.processes import device
+from ilora_core.scoring.answers import KNOWN_METRICS
 
 # fmt: off
 SHAPES: dict[str, dict[str, Any]] = {
@@ -56,14 +59,15 @@ def load(args: argparse.Namespace) -> tuple[list[Task], causal_lm.Model, Any]:
         tasks = [_random_task(name, size, args) for name in args.tasks or LENGTHS]
         words = models.WordLevel({str(token): token for token in range(size)})
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words), eos_token="0")
-        model = causal_lm.prepare(_stock_model(args), args)
+        model = frozen_and_fast(stock_model(args), causal_lm.model_setup(args))
     else:
         tasks, tokenizer = _read_tasks(args), causal_lm.load_tokenizer(args)
         tasks = data_prep.tokenize(tasks, tokenizer, args)
-        model = causal_lm.load_model(args, tasks)
+        model = causal_lm.load_base_model(args, tasks)
+    args.micro_batch_tokens = causal_lm.micro_batch_tokens(model, args)
     if not args.lora_rank:
         raise InputError("the benchmark times LoRA; leave out --lora-rank 0")
-    targets = causal_lm.lora_targets(model, getattr(args, "lora_targets", None))
+    targets = causal_lm.lora_targets(model, args.lora_targets)
     lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **targets)
     return tasks, causal_lm.make_trainable(model, lora), tokenizer
 
@@ -71,23 +75,16 @@ def load(args: argparse.Namespace) -> tuple[list[Task], causal_lm.Model, Any]:
 def stock_twin(args: argparse.Namespace, ours: causal_lm.Model) -> PeftModel:
     """A model of stock Transformers and PEFT, with our model's weights."""
     lora = cast(LoraConfig, copy.deepcopy(ours.peft_config["default"]))
-    twin = get_peft_model(_stock_model(args), lora)
+    twin = get_peft_model(stock_model(args), lora)
     for theirs, own in zip(twin.parameters(), ours.parameters(), strict=True):
         theirs.data = own.data.clone() if own.requires_grad else own.data  # so that all sides fit
     return cast(PeftModel, twin.eval())
 
 
-def stock_model(name: str, dtype: str) -> causal_lm.Model:
-    has_encoder = AutoConfig.from_pretrained(name).is_encoder_decoder
-    auto_class = AutoModelForSeq2SeqLM if has_encoder else AutoModelForCausalLM
-    device = causal_lm.device()
-    return auto_class.from_pretrained(name, dtype=dtype, device_map=device, use_kernels=False)
-
-
-def _stock_model(args: argparse.Namespace) -> causal_lm.Model:
+def stock_model(args: argparse.Namespace) -> causal_lm.Model:
     if not args.random_weights:
-        return stock_model(args.model, args.dtype)
-    with causal_lm.device():
+        return read_weights(args.model, args.dtype, device_map=device())
+    with device():
         config = LlamaConfig(max_position_embeddings=4096, **SHAPES[args.random_weights])
         return AutoModelForCausalLM.from_config(config, dtype=args.dtype)
 
@@ -103,7 +100,7 @@ def _read_tasks(args: argparse.Namespace) -> list[Task]:
         return [task for data in args.data or [None] for task in read(data, args.tasks)]
     tasks = []
     for spec in args.tasks:
-        homes = (data for data in args.data if Path(data, data_prep.task_name(spec)).is_dir())
+        homes = (data for data in args.data if Path(data, task_name(spec)).is_dir())
         tasks += read(next(homes, args.data[0]), [spec])
     return tasks
 
@@ -119,9 +116,7 @@ def _random_task(name: str, vocabulary: int, args: argparse.Namespace) -> Task:
     instruction, examples = tokens(shared), []
     for prompt in prompts:
         for answer in answers:
-            ids = data_prep.cut_middle(
-                instruction + tokens(prompt - shared), args.max_prompt_tokens
-            )
+            ids = cut_middle(instruction + tokens(prompt - shared), args.max_prompt_tokens)
             answer_ids = tuple(tokens(min(answer, args.max_answer_tokens + 1)))
             examples.append(Example("", "", task=name, prompt_ids=ids, answer_ids=answer_ids))
-    return Task(name, data_prep.KNOWN_METRICS[name], examples, examples, {})
+    return Task(name, KNOWN_METRICS[name], examples, examples, {})

@@ -13,8 +13,8 @@ from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-from analysis.runs import Finished
 from data_prep import InputError
+from ilora_core.run.finished import Finished
 
 
 class Estimate(TypedDict):

@@ -6,7 +6,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-import eval
+from ilora_core.cli import table_lines
+from ilora_core.run.report import drawable
 
 _LOOKS = {
     "ilora": ("#c1272d", "o"),
@@ -50,9 +51,9 @@ def figure(width: float, height: float) -> Figure:
 
 
 def task_names(names: Sequence[str]) -> list[str]:
-    return [eval.drawable(name, f"task {k}") for k, name in enumerate(names, 1)]
+    return [drawable(name, f"task {k}") for k, name in enumerate(names, 1)]
 
 
 def markdown(rows: Sequence[Sequence[str]]) -> str:
     """A table whose first row is its header."""
-    return "\n".join(eval.table_lines(rows, markdown=True))
+    return "\n".join(table_lines(rows, markdown=True))

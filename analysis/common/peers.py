@@ -16,12 +16,14 @@ from transformers.models.llama import modeling_llama
 
 import causal_lm
 import data_prep
-import eval
-from analysis import workloads
 from baselines import seq
-from bert_forgetting import encoder
+from bert_forgetting.common import encoder
 from causal_lm import Model
 from data_prep import Example, answer_count
+from ilora_core.model.loading import read_weights
+from ilora_core.run.processes import device
+from ilora_core.run.storage import write_json
+from ilora_core.scoring.metrics import score
 
 Step = Callable[..., float]
 
@@ -178,7 +180,7 @@ def trl_step(model: Model, tokenizer: Any, rows: int, padding_free: bool) -> Ste
 
 def stock_masked_step(name: str) -> Step:
     model = AutoModelForMaskedLM.from_pretrained(name, dtype=torch.float32, use_kernels=False)
-    model.to(causal_lm.device())
+    model.to(device())
 
     def losses(examples: list[encoder.Tokens]) -> Iterable[torch.Tensor]:
         inputs = _inputs([example.ids for example in examples], model.device)
@@ -209,7 +211,7 @@ def stock_run(rows: int, argv: list[str]) -> None:
     args = seq.parse_flags(argv)
     tokenizer = causal_lm.load_tokenizer(args)
     tasks = data_prep.tokenize(data_prep.read_tasks(args), tokenizer, args)
-    base = workloads.stock_model(args.model, args.dtype)
+    base = read_weights(args.model, args.dtype, device_map=device())
     torch.manual_seed(args.seed)
     lora = LoraConfig(
         r=args.lora_rank,
@@ -221,13 +223,15 @@ def stock_run(rows: int, argv: list[str]) -> None:
     else:
         model = get_peft_model(base, lora).eval()
 
-    def score(task: data_prep.Task) -> float:
+    def task_score(task: data_prep.Task) -> float:
         batches, limit = _chunks(task.test, args.batch_size), args.max_answer_tokens
         texts = [text for batch in batches for text in stock_texts(model, tokenizer, batch, limit)]
         pairs = zip(task.test, texts, strict=True)
-        return fmean(eval.score(task.metric, example, text.strip()) for example, text in pairs)
+        return fmean(
+            score(task.metric, t.strip(), e.answers, e.source or e.prompt) for e, t in pairs
+        )
 
-    scores = [list(map(score, tasks))]
+    scores = [list(map(task_score, tasks))]
     for t, task in enumerate(tasks):
         step = stock_step(model, rows)
         steps = data_prep.step_count(task.train, args.batch_size, task.epochs)
@@ -235,5 +239,5 @@ def stock_run(rows: int, argv: list[str]) -> None:
             batch = data_prep.batch_at(task.train, n, args.batch_size, (args.seed, t))
             step(batch, causal_lm.learning_rate(args, n, steps))
         model.save_pretrained(f"{args.out}/{t}", save_embedding_layers=False)
-        scores.append(list(map(score, tasks)))
-    eval.write_json(Path(args.out, "results.json"), {"zero_shot": scores[0], "R": scores[1:]})
+        scores.append(list(map(task_score, tasks)))
+    write_json(Path(args.out, "results.json"), {"zero_shot": scores[0], "R": scores[1:]})

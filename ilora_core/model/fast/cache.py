@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ilora_core.data.examples import Example
+from ilora_core.model.fast.packing import Prefix, gather_rows, is_fast, logits_at, one_row, pack
 from ilora_core.model.inputs import Ids, mixed_precision, upload
-from ilora_core.model.packing import Prefix, gather_rows, is_fast, logits_at, one_row, pack
 from ilora_core.model.weights import Model, unwrapped
 from ilora_core.run.gradients import group_by_length
 

@@ -1,34 +1,23 @@
 """Any tuned model in plain Transformers and PEFT calls, and its change from the base, scaled."""
 
-from __future__ import annotations
-
-import argparse
 import json
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
-import transformers
 from peft import LoraConfig, PeftModel
 from peft.helpers import rescale_adapter_scale
 from torch import Tensor
 from transformers import (
-    AutoModelForCausalLM,
-    AutoModelForSeq2SeqLM,
     GenerationConfig,
-    PreTrainedTokenizerBase,
 )
 
-from ilora_core.data.cli import loading
+from ilora_core.cli import loading
 from ilora_core.data.examples import Example
 from ilora_core.model.adapters import check_adapter, with_adapter
-from ilora_core.model.decoding import Settled
-from ilora_core.model.learners import Learner, Predict
-from ilora_core.model.loading import nf4_config
-from ilora_core.model.tokenizer import load_config
+from ilora_core.model.loading import read_weights
 from ilora_core.model.weights import Model
 
 
@@ -46,30 +35,16 @@ def is_lora(folder: Path) -> bool:
     return settings["peft_type"] == "LORA" and not settings.get("alora_invocation_tokens")
 
 
-def load_stock(
+def load_plain(
     name: str, dtype: str, device: torch.device, adapter: Path | None = None, nf4: bool = False
 ) -> Model:
     """A model with no layer replaced, and perhaps an adapter of any kind.
 
     With `nf4` its weights are rounded to 4 bits and back, as a --quantize run met them.
     """
-    has_encoder = load_config(name).is_encoder_decoder
-    kind: Any = AutoModelForSeq2SeqLM if has_encoder else AutoModelForCausalLM
-    transformers.logging.disable_progress_bar()
-    options = {"quantization_config": nf4_config(getattr(torch, dtype))} if nf4 else {}
-    with loading(f"the model {name}"):
-        model, report = kind.from_pretrained(
-            name,
-            dtype=getattr(torch, dtype),
-            device_map=device,
-            trust_remote_code=False,
-            use_kernels=False,
-            output_loading_info=True,
-            **options,
-        )
-        if report["missing_keys"]:
-            raise ValueError(f"its files lack the weight {min(report['missing_keys'])}")
-        if getattr(model, "is_quantized", False):  # no update can be added to packed weights
+    model = read_weights(name, dtype, dtype if nf4 else None, device_map=device)
+    if getattr(model, "is_quantized", False):  # no update can be added to packed weights
+        with loading(f"--model {name}"):
             model = model.dequantize(getattr(torch, dtype))
     if adapter and is_lora(adapter):
         check_adapter(adapter, name, is_quantized=nf4, is_sharded=False)
@@ -83,7 +58,7 @@ def load_stock(
 
 
 @torch.no_grad()
-def stock_logits(model: Model, example: Example) -> Tensor:
+def plain_logits(model: Model, example: Example) -> Tensor:
     """The logits that predict each of an example's answer tokens."""
     if model.config.is_encoder_decoder:
         inputs = {"input_ids": example.prompt_ids, "labels": example.answer_ids}
@@ -103,32 +78,6 @@ def greedy_settings(model: Model, ends: Sequence[int]) -> GenerationConfig:
         eos_token_id=list(ends),
         pad_token_id=ends[0] if own.pad_token_id is None else own.pad_token_id,
     )
-
-
-class StockLearner(Learner):
-    """An adapter that only PEFT knows how to apply, such as prefix tuning: one example a call."""
-
-    def predictor(self, tokenizer: PreTrainedTokenizerBase, args: argparse.Namespace) -> Predict:
-        model: Any = self.model  # PEFT passes `generate` on by name, which no type shows
-        bare = model.get_base_model()
-        bare.generation_config = greedy_settings(bare, [tokenizer.eos_token_id])
-
-        def predict(
-            examples: Sequence[Example], settled: Settled = None
-        ) -> Iterator[tuple[int, str]]:
-            for i, example in enumerate(examples):
-                ids = torch.tensor([example.prompt_ids]).to(model.device)
-                [output] = model.generate(
-                    input_ids=ids,
-                    attention_mask=torch.ones_like(ids),
-                    max_new_tokens=args.max_answer_tokens,
-                ).tolist()
-                answer = output[1:] if model.config.is_encoder_decoder else output[ids.shape[1] :]
-                text = str(tokenizer.decode(answer, skip_special_tokens=True))
-                part = settled(text) if settled else None
-                yield i, (text if part is None else part).strip()
-
-        return predict
 
 
 def is_plain_lora(model: Model) -> bool:

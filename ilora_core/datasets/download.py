@@ -17,10 +17,10 @@ from urllib.error import URLError
 
 from tqdm import tqdm
 
-from data_tools import checksums
-from data_tools.streams import whole_folder
-from ilora_core.data.cli import InputError, say
+from ilora_core.cli import InputError, say
 from ilora_core.data.tables import read_text
+from ilora_core.datasets import checksums
+from ilora_core.datasets.streams import whole_folder
 
 ATTEMPTS, FIRST_WAIT, TIMEOUT = 4, 2, 30  # the wait doubles; both are in seconds
 _NETWORK_ERRORS = (URLError, HTTPException, SSLError, ConnectionError, TimeoutError)

@@ -7,7 +7,7 @@ from typing import NotRequired, TypedDict
 
 from matplotlib.figure import Figure
 
-from analysis import style
+from analysis.common import style
 
 
 class Measured(TypedDict):

@@ -1,13 +1,10 @@
 """What the analyses share: finished runs to read, and an output folder that resumes."""
 
-from __future__ import annotations
-
 import argparse
 import hashlib
 import json
 import shutil
 from collections.abc import Callable, Sequence, Set
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,8 +15,15 @@ from peft import PeftModel, set_peft_model_state_dict
 import causal_lm
 import data_prep
 import eval
-from data_prep import InputError, Task, bounded
-from ilora_core.data.released import stored_digests
+from data_prep import InputError, bounded
+from ilora_core.cli import Flags, show
+from ilora_core.files import lock, unlock
+from ilora_core.model.saving import read_tensors
+from ilora_core.run.config import FREE_FLAGS
+from ilora_core.run.finished import Finished, read_finished
+from ilora_core.run.migration import FORMAT
+from ilora_core.run.processes import rank
+from ilora_core.run.storage import broadcast_json, write_atomically, write_json, write_text
 
 Weights = dict[str, torch.Tensor]
 _Value = TypeVar("_Value")
@@ -28,49 +32,29 @@ DATA_FLAGS = [
     "split", "data_seed", "max_train", "max_test", "max_prompt_tokens", "max_answer_tokens",
     "already_learned",
 ]  # fmt: skip
+RESUMES = "the same command goes on from what it has measured"
 _MOVABLE = ["model", "data", "device", "dtype", "micro_batch_tokens"]
 
 
-@dataclass
-class Finished:
-    folder: Path
-    flags: dict[str, Any]  # its config.json
-    results: dict[str, Any]
-    label: str = ""  # its method, and the flags that tell it from other runs of that method
+def flags_of(run: Finished, given: argparse.Namespace, **changes: Any) -> argparse.Namespace:
+    """The run's own flags, but for the paths and budgets that were given anew."""
+    moved = {name: getattr(given, name, None) for name in _MOVABLE}
+    args = eval.stored_flags(run.folder, moved)
+    return argparse.Namespace(**vars(args) | changes)
 
-    @property
-    def order(self) -> tuple[str, ...]:
-        return tuple(self.results["tasks"])
 
-    @property
-    def script_digest(self) -> str | None:
-        """Of the script that began the run, unless the run is older than such digests."""
-        return self.flags.get("versions", {}).get("script") or None
+def default_flags() -> Flags:
+    """The data's and the model's flags, as a run has them where none is given."""
+    parser = data_prep.FlagParser()
+    for shared in (data_prep, causal_lm):
+        shared.add_flags(parser)
+    return vars(parser.parse_args([]))
 
-    @property
-    def learners(self) -> list[Path]:
-        """The saved learner of each stage."""
-        stages = enumerate(self.results["stages"], 1)
-        return [self.folder / "adapters" / f"{k}-{name}" for k, name in stages]
 
-    def args(self, given: argparse.Namespace, **changes: Any) -> argparse.Namespace:
-        """The run's own flags, but for paths and budgets that were given anew."""
-        moved = {name: getattr(given, name) for name in _MOVABLE if getattr(given, name, None)}
-        here = {"device": None, "shard": False, "compile": False}  # they suited the run's machine
-        args = argparse.Namespace(**self.flags | here | moved | changes)
-        if eval.model_digest(args.model) != self.flags["digests"]["model"]:
-            fix = f"pass --model with the present place of {self.flags['model']}"
-            raise InputError(f"{self.folder} was not trained on --model {args.model}; {fix}")
-        return args
-
-    def read_tasks(self, args: argparse.Namespace) -> list[Task]:
-        tasks = data_prep.read_tasks(args)
-        digests = {name: digest for task in tasks for name, digest in task.digests.items()}
-        for name, digest in stored_digests(digests, self.flags["digests"], args).items():
-            if self.flags["digests"].get(name, digest) != digest:
-                fix = "pass --data with the files that it was trained on"
-                raise InputError(f"the content of {name} is not what {self.folder} saw; {fix}")
-        return tasks
+def known_digests(run: Finished) -> dict[str, str]:
+    """The digests of its model and data that every run has, however old."""
+    digests = run.flags["digests"].items()
+    return {name: digest for name, digest in digests if not name.endswith(("/turns", "tokenizer"))}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -86,16 +70,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def read_runs(folders: Sequence[Path], unlabelled: Set[str] = frozenset()) -> list[Finished]:
     """Finished runs, each labelled by what sets it apart, but for the `unlabelled` flags."""
     runs: list[Finished] = []
-    eval.start_processes()
     for folder in folders:
-        flags = eval.run_flags(folder)
-        results = eval.broadcast_json(folder / "results.json", "tasks", "stages", "R", "acc", "bwt")
-        if not results:
-            raise InputError(f"{folder} is not finished; repeat its command to resume it")
+        finished = read_finished(folder)
         if any(folder.samefile(run.folder) for run in runs):
             raise InputError(f"{folder} is given twice; name each run once")
-        runs.append(Finished(folder, flags, results))
-    ignored = eval.FREE_FLAGS | unlabelled | {"versions", "digests", "has_chats"}
+        runs.append(finished)
+    ignored = FREE_FLAGS | unlabelled | {"versions", "digests"}
     if not any(run.flags.get("has_chats") for run in runs):
         ignored |= {"train_turns"}  # it changes nothing then, and its default has changed
     for run in runs:
@@ -113,7 +93,7 @@ def require_same_data(runs: Sequence[Finished], any_order: bool = False) -> None
     def described(run: Finished) -> dict[str, Any]:
         flags = {f"--{name.replace('_', '-')}": run.flags[name] for name in DATA_FLAGS}
         order = {} if any_order else {"the order of --tasks": run.results["tasks"]}
-        files = {f"the content of {n}": d[:8] for n, d in run.flags["digests"].items() if "/" in n}
+        files = {f"the content of {n}": d[:8] for n, d in known_digests(run).items() if "/" in n}
         return {"--tasks": sorted(run.flags["tasks"])} | order | flags | files
 
     first = described(runs[0])
@@ -134,7 +114,7 @@ def require_learners(folders: Sequence[Path]) -> None:
 
 def read_weights(folder: Path) -> Weights:
     """A saved learner's tensors, whatever its form."""
-    files = map(causal_lm.read_tensors, sorted(folder.glob("*.safetensors")))
+    files = map(read_tensors, sorted(folder.glob("*.safetensors")))
     return {name: tensor for file in files for name, tensor in file.items()}
 
 
@@ -156,44 +136,44 @@ class Output:
     def __init__(
         self, name: str, args: argparse.Namespace, runs: Sequence[Finished], data: object = None
     ) -> None:
-        paths = eval.FREE_FLAGS | {"runs", "mmlu", "bbh", "piqa"}  # `data` stands for their content
+        paths = FREE_FLAGS | {"runs", "mmlu", "bbh", "piqa"}  # `data` stands for their content
         flags = {flag: value for flag, value in vars(args).items() if flag not in paths}
         logs = [(run.folder / "log.jsonl").read_text(encoding="utf-8") for run in runs]
-        content = [flags, data, logs, [(run.flags["digests"], run.results) for run in runs]]
+        content = [flags, data, logs, [(known_digests(run), run.results) for run in runs]]
         digest = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
         self.name, self.folder, self._parts = name, args.out, args.out / f".{name}-{digest}"
-        self._header = {"format": eval.FORMAT, "digest": digest, "flags": flags}
-        self.results = eval.broadcast_json(self.folder / f"{name}.json")
+        self._header = {"format": FORMAT, "digest": digest, "flags": flags}
+        self.results = broadcast_json(self.folder / f"{name}.json")
         is_taken = any(self.folder.glob(f"{name}[.-]*")) and not self._parts.exists()
         if self.results.get("digest") != digest and eval.gather(is_taken or self.results)[0]:
             fix = "choose another --out, or remove them"
             raise InputError(f"{self.folder} holds {name} files of other runs or flags; {fix}")
-        if not self.results and eval.rank() == 0:
+        if not self.results and rank() == 0:
             self._parts.mkdir(parents=True, exist_ok=True)
-            eval.lock(self._parts)
+            lock(self._parts)
 
     def part(self, key: str, measure: Callable[[], _Value]) -> _Value:
         """What `measure` returns, or returned before a resume."""
         path = self._parts / f"{key}.json"
-        stored = eval.broadcast_json(path, "value")
+        stored = broadcast_json(path, "value")
         if stored:
             return stored["value"]
         value = measure()
-        eval.write_json(path, {"value": value})
+        write_json(path, {"value": value})
         return value
 
     def finish(self, results: dict[str, Any], figure: Figure, **texts: str) -> None:
         """Write the figure, a file for each text under its extension, and last the numbers."""
         self.results = self._header | results
         stem = self.folder / self.name
-        eval.write_whole(stem.with_suffix(".png"), lambda p: figure.savefig(p, format="png"))
+        write_atomically(stem.with_suffix(".png"), lambda p: figure.savefig(p, format="png"))
         for extension, text in texts.items():
-            eval.write_text(stem.with_suffix(f".{extension}"), text)
-        eval.write_json(stem.with_suffix(".json"), self.results)
-        if eval.rank() == 0:
-            eval.unlock(self._parts)
+            write_text(stem.with_suffix(f".{extension}"), text)
+        write_json(stem.with_suffix(".json"), self.results)
+        if rank() == 0:
+            unlock(self._parts)
             shutil.rmtree(self._parts)
 
     def report(self, *lines: str) -> None:
         names = ", ".join(sorted(path.name for path in self.folder.glob(f"{self.name}[.-]*")))
-        eval.show("", *lines, "", f"Files in {self.folder}: {names}")
+        show("", *lines, "", f"Files in {self.folder}: {names}")

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ilora_core.data.cli import say
+from ilora_core.cli import say
+from ilora_core.model.fast.packing import Packed
 from ilora_core.model.inputs import upload
-from ilora_core.model.packing import Packed
 from ilora_core.model.weights import Model, decoder_layers
 
 _GATED_BLOCKS = ("LlamaMLP", "Qwen2MLP", "Qwen3MLP", "GraniteMLP")

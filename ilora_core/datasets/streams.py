@@ -3,19 +3,20 @@
 The dev.json of the last two is a copy of test.json, so it is never read.
 """
 
-import argparse
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
-from ilora_core.data.cli import InputError, say
+from ilora_core.cli import InputError, say
 from ilora_core.data.examples import Example, draw
 from ilora_core.data.fields import read_examples
+from ilora_core.data.layouts import SUPERNI_PROMPT
 from ilora_core.data.splits import split_files
 from ilora_core.data.tables import Row, json_rows, read_records, read_rows, read_text, text_field
-from ilora_core.data.writing import draft_of
+from ilora_core.files import draft_of
 
 Splits = dict[str, list[Example]]
 Question = tuple[str, Example] | str  # its own text and its example, or why it is left out
@@ -30,9 +31,6 @@ JECQA = (
     "根据以下法律问题，从选项A, B, C, D中选择一项正确的答案\n\n"
     "问题：\n{}\n\n选项：\nA. {}\nB. {}\nC. {}\nD. {}\n\n答案："
 )
-# Kept for programs that use them: the prompt and the subjects of the four-task stream.
-OLORA = "What is the {} of the following paragraph? Choose one from the option.\nOption: {} \n{}\nAnswer:"  # noqa: E501
-OLORA_TASKS = {"dbpedia": "topic", "amazon": "sentiment", "yahoo": "topic", "agnews": "topic"}
 # Each task's type, which is its folder and picks its question. COPA's texts hold their own.
 _OLORA_KINDS = {
     "dbpedia": "TC", "amazon": "SC", "yahoo": "TC", "agnews": "TC",
@@ -50,26 +48,35 @@ _OLORA_QUESTIONS = {
     "WiC": "Given a word and two sentences, whether the word is used with the same sense in both "
     "sentence?",
 }
-_SUPERNI = "Definition: {}\n\nNow complete the following example -\nInput: {}\nOutput: "
 
 
-def paper(args: argparse.Namespace) -> dict[str, Splits]:
-    medmcqa = [q for path in args.medmcqa for q in _medmcqa_questions(path, args.cop_base)]
-    jecqa = [question for path in args.jecqa for question in _jecqa_questions(path)]
+class Sizes(NamedTuple):
+    """The most examples that a task keeps, and the seed that picks them."""
+
+    train: int
+    test: int  # and as many for eval
+    seed: int
+
+
+def paper(
+    trace: Path, medmcqa: Sequence[Path], jecqa: Sequence[Path], cop_base: int | None, sizes: Sizes
+) -> dict[str, Splits]:
+    questions = {
+        "MedMCQA": [q for path in medmcqa for q in _medmcqa_questions(path, cop_base)],
+        "JEC-QA": [q for path in jecqa for q in _jecqa_questions(path)],
+    }
     stream = {}
     for name in TRACE_TASKS:
-        folder = args.trace / name
+        folder = trace / name
         if not folder.is_dir():
-            raise InputError(
-                f"--trace {args.trace} has no {name}; give the folder of TRACE's tasks"
-            )
+            raise InputError(f"--trace {trace} has no {name}; give the folder of TRACE's tasks")
         files = {split: split_files(folder, split) for split in ("train", "test", "eval")}
         if not files["train"] or not files["test"]:
             raise InputError(f"{folder} lacks its train or test file; use TRACE's folder whole")
         splits = {s: [e for f in files[s] for e in read_examples(f)] for s in files}
-        stream[name] = _sampled(name, splits, Counter(), args)
-    for name, questions in {"MedMCQA": medmcqa, "JEC-QA": jecqa}.items():
-        stream[name] = _sampled(name, *_cut(name, questions, args), args)
+        stream[name] = _sampled(name, splits, Counter(), sizes)
+    for name, own in questions.items():
+        stream[name] = _sampled(name, *_cut(name, own, sizes), sizes)
     return stream
 
 
@@ -121,9 +128,7 @@ def _question(template: str, texts: Sequence[str], letter: str) -> Question:
     return stem, Example(template.format(stem, *options), letter)
 
 
-def _cut(
-    name: str, questions: Iterable[Question], args: argparse.Namespace
-) -> tuple[Splits, Counter[str]]:
+def _cut(name: str, questions: Iterable[Question], sizes: Sizes) -> tuple[Splits, Counter[str]]:
     """Splits from one pool of labelled questions, and the counts of those left out."""
     distinct: dict[str, Example] = {}
     left_out: Counter[str] = Counter()
@@ -138,14 +143,14 @@ def _cut(
         reasons = "".join(f", {count} {reason}" for reason, count in left_out.items())
         fix = "give files with answers, which its test files lack"
         raise InputError(f"{name}: only {len(distinct)} usable questions{reasons}; {fix}")
-    pool = draw(list(distinct.values()), len(distinct), (args.data_seed, name))
+    pool = draw(list(distinct.values()), len(distinct), (sizes.seed, name))
     # Of too small a pool, test takes a fifth and eval a tenth.
-    test, held = (min(args.max_test, len(pool) // share) for share in (5, 10))
+    test, held = (min(sizes.test, len(pool) // share) for share in (5, 10))
     splits = {"train": pool[test + held :], "test": pool[:test], "eval": pool[test : test + held]}
     return splits, left_out
 
 
-def _sampled(name: str, splits: Splits, left_out: Counter[str], args: argparse.Namespace) -> Splits:
+def _sampled(name: str, splits: Splits, left_out: Counter[str], sizes: Sizes) -> Splits:
     """Sample each split, with no prompt in two of them, and print what was kept."""
     kept: Splits = {}
     seen: set[str] = set()
@@ -153,8 +158,8 @@ def _sampled(name: str, splits: Splits, left_out: Counter[str], args: argparse.N
     for split in ("test", "eval", "train"):
         apart = [example for example in splits[split] if example.prompt not in seen]
         seen |= {example.prompt for example in apart}
-        wanted = args.max_train if split == "train" else args.max_test
-        chosen = draw(range(len(apart)), wanted, (args.data_seed, name, split))
+        wanted = sizes.train if split == "train" else sizes.test
+        chosen = draw(range(len(apart)), wanted, (sizes.seed, name, split))
         kept[split] = [apart[i] for i in sorted(chosen)]
         left_out["also in another split"] += len(splits[split]) - len(apart)
         left_out["beyond the sample"] += len(apart) - len(chosen)
@@ -171,16 +176,16 @@ def _sampled(name: str, splits: Splits, left_out: Counter[str], args: argparse.N
     return kept
 
 
-def olora(args: argparse.Namespace) -> dict[str, Splits]:
+def olora(benchmark: Path, names_dataset: bool, sizes: Sizes) -> dict[str, Splits]:
     """Those of O-LoRA's 15 tasks that --benchmark holds."""
     stream, absent = {}, []
     for name, kind in _OLORA_KINDS.items():
-        folder = args.benchmark / kind / name
+        folder = benchmark / kind / name
         lacking = [f for f in ("train.json", "test.json") if not (folder / f).is_file()]
         if lacking:
             absent.append(f"{name} (no {lacking[0]})" if folder.is_dir() else name)
             continue
-        opening = f"Task:{kind}\nDataset:{name}\n" if getattr(args, "name_dataset", False) else ""
+        opening = f"Task:{kind}\nDataset:{name}\n" if names_dataset else ""
         if kind in _OLORA_QUESTIONS:
             path = folder / "labels.json"
             labels = ", ".join(str(label) for _, label in json_rows(path, read_text(path)))
@@ -191,21 +196,21 @@ def olora(args: argparse.Namespace) -> dict[str, Splits]:
             splits[split] = [
                 Example(f"{opening}{row['sentence']}\nAnswer:", row["label"]) for _, row in rows
             ]
-        stream[name] = _sampled(name, splits, Counter(), args)
+        stream[name] = _sampled(name, splits, Counter(), sizes)
     if not stream:
         fix = "give O-LoRA's CL_Benchmark folder, which has TC/agnews/train.json and the like"
-        raise InputError(f"--benchmark {args.benchmark} holds no whole task; {fix}")
+        raise InputError(f"--benchmark {benchmark} holds no whole task; {fix}")
     if absent:
-        say(f"Not in {args.benchmark}, so left out: {', '.join(absent)}")
+        say(f"Not in {benchmark}, so left out: {', '.join(absent)}")
     return stream
 
 
-def superni(args: argparse.Namespace) -> dict[str, Splits]:
+def superni(benchmark: Path, sizes: Sizes) -> dict[str, Splits]:
     """Each task folder of --superni, with SAPT's prompt."""
-    folders = sorted(path.parent for path in args.superni.glob("[!.]*/train.json"))
+    folders = sorted(path.parent for path in benchmark.glob("[!.]*/train.json"))
     if not folders:
         fix = "give SAPT's CL_Benchmark/SuperNI folder, or that of `data_prep.py download superni`"
-        raise InputError(f"--superni {args.superni} holds no TASK/train.json; {fix}")
+        raise InputError(f"--superni {benchmark} holds no TASK/train.json; {fix}")
     stream = {}
     for folder in folders:
         splits: Splits = {"eval": []}
@@ -217,10 +222,10 @@ def superni(args: argparse.Namespace) -> dict[str, Splits]:
                     left_out["without an answer"] += 1
                     continue
                 if split == "train":  # training takes the first
-                    answers = draw(answers, len(answers), (args.data_seed, folder.name, i))
+                    answers = draw(answers, len(answers), (sizes.seed, folder.name, i))
                 references = tuple(answers) if len(answers) > 1 else ()
                 splits[split].append(Example(prompt, answers[0], references=references))
-        stream[folder.name] = _sampled(folder.name, splits, left_out, args)
+        stream[folder.name] = _sampled(folder.name, splits, left_out, sizes)
     return stream
 
 
@@ -235,7 +240,7 @@ def _superni_rows(path: Path) -> list[tuple[str, list[str]]]:
         task = json.loads(read_text(path))
         definition = texts(task["Definition"])[0]
         return [
-            (_SUPERNI.format(definition, instance["input"]), texts(instance["output"]))
+            (SUPERNI_PROMPT.format(definition, instance["input"]), texts(instance["output"]))
             for instance in task["Instances"]
         ]
     except json.JSONDecodeError as error:

@@ -1,7 +1,5 @@
 """The metrics, each from 0 to 100. docs/scores.md defines them."""
 
-from __future__ import annotations
-
 import re
 import string
 import unicodedata
@@ -10,7 +8,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 from statistics import fmean
 
-from ilora_core.data.answers import (
+from ilora_core.scoring.answers import (
     NUMBER,
     UNSPACED,
     after_thinking,
@@ -18,7 +16,6 @@ from ilora_core.data.answers import (
     short_answer,
     stated_letter,
 )
-from ilora_core.data.examples import Example
 
 _Grams = Counter[tuple[str, ...]]
 _UNIT = r"[a-z]{0,2}\$|[¢£¥฿\u20a0-\u20c0%°]|°[cf]"  # currencies, per cent and degrees
@@ -26,14 +23,15 @@ _QUANTITY = re.compile(rf"([-+]?)({_UNIT})? ?({NUMBER}) ?({_UNIT})?")
 _LOOKALIKES = str.maketrans("−\xa0\u202f", "-  ")  # the minus sign, and no-break spaces
 
 
-def score(metric: str, example: Example, prediction: str) -> float:
-    """The best score against any of the example's references. Think blocks do not count."""
-    prediction = after_thinking(prediction)
-    answers = [after_thinking(answer) for answer in (example.answer, *example.references)]
+def score(metric: str, prediction: str, answers: Sequence[str], source: str = "") -> float:
+    """The best score against any of the right answers. Think blocks do not count.
+
+    `source` is the original text, which SARI needs. A 20Minuten prompt stands for its paragraph.
+    """
+    prediction, answers = after_thinking(prediction), [after_thinking(a) for a in answers]
     if metric == "sari":
-        paragraph = re.search(r"Paragraph:\n(.*)\n\nSimplification:", example.prompt, re.DOTALL)
-        source = example.source or (paragraph[1] if paragraph else example.prompt)
-        return max(sari(prediction, answer, source) for answer in answers)
+        paragraph = re.search(r"Paragraph:\n(.*)\n\nSimplification:", source, re.DOTALL)
+        return max(sari(prediction, a, paragraph[1] if paragraph else source) for a in answers)
     return max(_METRICS[metric](prediction, answer) for answer in answers)
 
 

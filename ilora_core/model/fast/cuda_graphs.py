@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
-from ilora_core.model.cache import Cache
+from ilora_core.model.fast.cache import Cache
 from ilora_core.model.inputs import Ids, upload
 from ilora_core.model.weights import Model
 

@@ -4,15 +4,14 @@ An example has about a dozen tokens, so a CPU can afford every method on several
 lists its options, so the labels are held by the weights alone, and can be forgotten.
 """
 
-import argparse
 import re
 from pathlib import Path
 
-from data_tools.streams import Splits
-from ilora_core.data.cli import InputError
+from ilora_core.cli import InputError
 from ilora_core.data.examples import Example, draw_fraction
 from ilora_core.data.splits import split_files
 from ilora_core.data.tables import read_rows
+from ilora_core.datasets.streams import Splits
 
 MAX_WORDS, EVAL_SHARE = 12, 0.2
 CUES = {"dbpedia": "Type", "amazon": "Rating", "yahoo": "Topic", "agnews": "Section"}
@@ -31,16 +30,16 @@ WORDS = {
 }
 
 
-def build(args: argparse.Namespace) -> dict[str, Splits]:
+def build(olora: Path, seed: int) -> dict[str, Splits]:
     stream = {}
     for name in CUES:
-        train, test = (_read_split(args.olora / name, split) for split in ("train", "test"))
+        train, test = (_read_split(olora / name, split) for split in ("train", "test"))
         # Titles such as "Great" repeat. Each stays in one split, and test has the first claim.
         tested = {example.prompt for example in test}
         prompts = list(dict.fromkeys(e.prompt for e in train if e.prompt not in tested))
         if len(prompts) < 2:
-            raise InputError(f"{args.olora / name}: train has too few titles of its own; add rows")
-        held = set(draw_fraction(prompts, EVAL_SHARE, (args.data_seed, name, "eval")))
+            raise InputError(f"{olora / name}: train has too few titles of its own; add rows")
+        held = set(draw_fraction(prompts, EVAL_SHARE, (seed, name, "eval")))
         stream[name] = splits = {
             "train": [e for e in train if e.prompt not in tested and e.prompt not in held],
             "test": test,

@@ -1,13 +1,9 @@
 """What a prediction states, and which metric suits a task's answers."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections.abc import Sequence
 from statistics import fmean
-
-from ilora_core.data.examples import Example
 
 METRIC_NAMES = ("choice", "exact", "rouge-l", "sari", "edit", "final", "match")
 KNOWN_METRICS = {
@@ -122,7 +118,7 @@ def _names_another(letter: str, rest: str) -> bool:
     return re.match(echoed, rest) is not None
 
 
-def settled_text(metric: str, text: str) -> str | None:
+def complete_answer(metric: str, text: str) -> str | None:
     """A growing prediction up to the line that decides its score, once that line has ended.
 
     That is a first line of one letter, word or number. A longer one may be reasoning that leads to
@@ -135,9 +131,9 @@ def settled_text(metric: str, text: str) -> str | None:
     return text.removesuffix(line_break + rest).lstrip()
 
 
-def infer_metric(examples: Sequence[Example]) -> str:
+def infer_metric(answers: Sequence[str]) -> str:
     """`choice` for option letters, `final` for worked solutions, else `exact` or `rouge-l`."""
-    answers = [after_thinking(example.answer).strip() for example in examples]
+    answers = [after_thinking(answer).strip() for answer in answers]
     if all(map(_is_option, set(answers))):
         return "choice"
     if 2 * sum(map(_is_worked_solution, answers)) > len(answers):

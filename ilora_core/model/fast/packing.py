@@ -5,8 +5,6 @@ into right-padded sequences, makes one causal call, and gathers the result back.
 a picture.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle, islice

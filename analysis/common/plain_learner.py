@@ -1,0 +1,37 @@
+"""Scoring an adapter that only PEFT knows how to apply, such as prefix tuning."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+import causal_lm
+from data_prep import Example
+from ilora_core.model.decoding import Settled
+from ilora_core.model.plain import greedy_settings
+
+
+class PlainLearner(causal_lm.Learner):
+    def predict(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        limit: int,
+        max_tokens: int,
+        examples: Sequence[Example],
+        settled: Settled = None,
+    ) -> Iterator[tuple[int, str]]:
+        """One example at a time, by PEFT's own `generate`."""
+        model: Any = self.model  # PEFT passes `generate` on by name, which no type shows
+        bare = model.get_base_model()
+        bare.generation_config = greedy_settings(bare, [tokenizer.eos_token_id])
+        for i, example in enumerate(examples):
+            ids = torch.tensor([example.prompt_ids]).to(model.device)
+            mask = torch.ones_like(ids)
+            [output] = model.generate(
+                input_ids=ids, attention_mask=mask, max_new_tokens=limit
+            ).tolist()
+            answer = output[1:] if model.config.is_encoder_decoder else output[ids.shape[1] :]
+            text = str(tokenizer.decode(answer, skip_special_tokens=True))
+            part = settled(text) if settled else None
+            yield i, (text if part is None else part).strip()

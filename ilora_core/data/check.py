@@ -1,0 +1,73 @@
+"""`python data_prep.py check`: what a run would read from --data."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import median
+from typing import TYPE_CHECKING
+
+from ilora_core.data.examples import Example, Task
+from ilora_core.data.layouts import Fields
+from ilora_core.data.splits import available_tasks, split_files
+from ilora_core.data.tasks import Splits, check_answers, chosen_tasks, read_splits, say_overlap
+from ilora_core.scoring.answers import infer_metric
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+def describe_tasks(
+    data: Path, specs: Sequence[str] | None, fields: Fields, seed: int
+) -> Iterator[tuple[Task, dict[str, object]]]:
+    """Each task as a run reads it, before any sampling, with its counts and lengths."""
+    metrics = chosen_tasks(specs, [], available_tasks(data), str(data))
+    for name, splits in read_splits(data, metrics, {"test", "eval"}, fields, seed).items():
+        if "copy of test" in splits:
+            splits["eval"] = splits.pop("copy of test")
+        metric = metrics[name] or infer_metric([example.answer for example in splits["train"]])
+        check_answers(name, metric, splits["test"] + splits.get("eval", []))
+        say_overlap(name, splits["train"], splits["test"], "test")
+        task = Task(name, metric, splits["train"], splits["test"], {})
+        yield task, _describe(splits, metric, not split_files(data / name, "test"))
+
+
+def _describe(splits: Splits, metric: str, is_held_out: bool) -> dict[str, object]:
+    splits = {name: splits[name] for name in ("train", "test", "eval") if name in splits}
+    trained = {example.prompt for example in splits["train"]}
+    examples = splits["train"] + splits["test"]
+    return {
+        "counts": {name: len(rows) for name, rows in splits.items()},
+        "test_is_held_out": is_held_out,
+        "metric": metric,
+        "prompt_characters": _lengths([example.prompt for example in examples]),
+        "answer_characters": _lengths([example.answer for example in examples]),
+        "repeats": {name: len(rows) - len(set(rows)) for name, rows in splits.items()},
+        "overlap_with_train": {
+            name: sum(example.prompt in trained for example in rows)
+            for name, rows in splits.items()
+            if name != "train"
+        },
+    }
+
+
+def _lengths(texts: list[str]) -> dict[str, float]:
+    counts = [len(text) for text in texts]
+    return {"min": min(counts), "median": median(counts), "max": max(counts)}
+
+
+def shown_texts(example: Example) -> dict[str, object]:
+    shown: dict[str, object] = {"prompt": example.prompt, "answer": example.answer}
+    if example.references:
+        shown["references"] = example.references
+    return shown
+
+
+def shown_tokens(example: Example, tokenizer: "PreTrainedTokenizerBase") -> dict[str, object]:
+    """The tokens as the tokenizer spells them, with each stretch that carries loss in ⟦ ⟧."""
+    trained = set(example.trained)
+    tokens = enumerate(tokenizer.convert_ids_to_tokens(list(example.ids)))
+    stretches = []
+    for is_trained, group in itertools.groupby(tokens, key=lambda pair: pair[0] in trained):
+        text = " ".join(token for _, token in group)
+        stretches.append(f"⟦{text}⟧" if is_trained else text)
+    return {"tokens": " ".join(stretches), "trained_tokens": len(trained)}

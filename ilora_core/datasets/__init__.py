@@ -1,0 +1,1 @@
+"""Downloading published data sets, and converting them to task folders."""

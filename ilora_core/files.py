@@ -1,0 +1,71 @@
+"""Atomic writes, so that no file is left half written, and locks on folders."""
+
+import atexit
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ilora_core.cli import InputError
+
+
+@contextmanager
+def draft_of(path: Path) -> Iterator[Path]:
+    """A place to make a file or a folder, which becomes `path` only if nothing goes wrong."""
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _remove(draft)
+    try:
+        yield draft
+        for file in filter(Path.is_file, [draft, *draft.rglob("*")]):
+            with file.open("rb+") as handle:
+                os.fsync(handle.fileno())
+        if draft.is_dir() and path.is_dir() and not any(path.iterdir()):
+            for entry in draft.iterdir():  # a shell may stand in the empty folder, so it stays
+                shutil.move(entry, path)
+        else:
+            draft.replace(path)
+    finally:
+        _remove(draft)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+_locks: dict[Path, int] = {}
+
+
+def lock(folder: Path) -> None:
+    """Keep other runs out of a folder. The system lifts the lock when this process dies."""
+    if sys.platform != "win32":
+        import fcntl
+
+        unlock(folder)
+        _locks[folder] = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.flock(_locks[folder], fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            unlock(folder)
+            fix = "wait for it, or choose another --out"
+            raise InputError(f"another run is writing to {folder}; {fix}") from None
+        except OSError:
+            pass  # some network file systems have no locks
+
+
+def unlock(folder: Path) -> None:
+    if folder in _locks:
+        os.close(_locks.pop(folder))
+
+
+@atexit.register
+def _remove_unused_folders() -> None:
+    for folder in _locks:
+        with suppress(OSError):
+            folder.rmdir()  # only if empty, as after bad input
