@@ -37,9 +37,9 @@ if not find_spec("ilora_core"):
     raise SystemExit("error: ilora_core/ is missing; copy it beside this file, or install ilora")
 
 import ilora_core.model.tokenizer
-from ilora_core.cli import InputError, bounded, say
+from ilora_core.cli import InputError, bounded, choose, say
 from ilora_core.data.examples import Example, Task, answer_count
-from ilora_core.model import learners
+from ilora_core.model import defaults, learners
 from ilora_core.model.activations import (
     basis_bytes,
     in_float64,
@@ -48,8 +48,9 @@ from ilora_core.model.activations import (
     moment_groups,
     named_input_moments,
 )
-from ilora_core.model.checks import check_end_token
+from ilora_core.model.checks import is_trained_token
 from ilora_core.model.decoding import Settled
+from ilora_core.model.defaults import lora_rate
 from ilora_core.model.divergence import kl_divergence
 from ilora_core.model.forward import answer_logits, answer_loss, hidden_states, token_losses
 from ilora_core.model.learners import (
@@ -89,19 +90,21 @@ from ilora_core.model.weights import (
     make_trainable,
     weights_swapped,
 )
+from ilora_core.run.base_model import hub_commit
 from ilora_core.run.gradients import Backward, add_gradient, micro_batches
-from ilora_core.run.processes import default_dtype, device, world_size
+from ilora_core.run.processes import default_dtype, device, gather, world_size
 
 __all__ = [
     "AdapterPool", "Learner", "Model", "PromptPool", "TaskAdapters", "add_earlier", "add_flags",
     "add_gradient", "all_pairs", "answer_logits", "answer_loss", "backward_into", "basis_bytes",
     "flatten_trainable", "hidden_states", "in_float64", "input_moments", "kl_divergence",
     "learning_rate", "load_base_model", "load_tokenizer", "lora_layers", "lora_matrices",
-    "lora_targets", "make_trainable", "map_examples", "mean_loss", "micro_batch_tokens",
-    "micro_batches", "moment_groups", "named_input_moments", "no_pairs", "own_samples",
-    "prompt_examples", "prompt_features", "random_embeddings", "reserve_memory", "save_adapter",
-    "save_adapter_pool", "save_pairs", "save_pool", "save_prompt", "save_task_adapters",
-    "saved_samples", "token_losses", "weights_swapped", "with_pool_prompts", "with_soft_prompt",
+    "lora_rate", "lora_targets", "make_trainable", "map_examples", "mean_loss",
+    "micro_batch_tokens", "micro_batches", "moment_groups", "named_input_moments", "no_pairs",
+    "own_samples", "prompt_examples", "prompt_features", "random_embeddings", "reserve_memory",
+    "save_adapter", "save_adapter_pool", "save_pairs", "save_pool", "save_prompt",
+    "save_task_adapters", "saved_samples", "token_losses", "weights_swapped", "with_pool_prompts",
+    "with_soft_prompt",
 ]  # fmt: skip
 
 
@@ -109,6 +112,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model and optimiser").add_argument
     switch = partial(add, action=argparse.BooleanOptionalAction, default=False)
     add("--model", default="HuggingFaceTB/SmolLM2-135M", help="Hugging Face name or folder")
+    add("--revision", metavar="COMMIT", help="of a Hub model (default: its latest, then kept)")
     add("--device", metavar="NAME", help="any torch device (default: CUDA, else MPS, else the CPU)")
     add(
         "--dtype",
@@ -126,7 +130,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--lora-rank", type=bounded(int, 0), default=8, help="of the update B·A; 0: all weights")
     add("--lora-alpha", type=bounded(int, 1), default=16, help="the update is scaled by alpha / r")
     add("--lora-targets", nargs="+", metavar="NAME", help="or all-linear (default: query, value)")
-    add("--lr", type=bounded(float, 0), default=2e-3, help="AdamW's peak rate; 1e-4 at rank 0")
+    add("--lr", type=bounded(float, 0), help="AdamW's peak rate (default: by the model's width)")
     add("--warmup", type=bounded(float, 0, 1), default=0.2, help="share of each task's steps")
     schedules = ["constant", "linear", "cosine"]
     add("--schedule", choices=schedules, default="constant", help="after the warm-up")
@@ -137,6 +141,7 @@ def model_setup(args: argparse.Namespace) -> Setup:
     return Setup(
         args.model,
         device(args.device),
+        args.revision,
         args.dtype,
         args.quantize,
         args.shard,
@@ -149,8 +154,16 @@ def model_setup(args: argparse.Namespace) -> Setup:
 
 def load_tokenizer(args: argparse.Namespace, folder: Path | None = None) -> PreTrainedTokenizerBase:
     """The tokenizer of --model, or that of --init-adapter or a saved `folder` if it adds tokens."""
-    adapter = folder or args.init_adapter
-    return ilora_core.model.tokenizer.load_tokenizer(args.model, args.chat_template, adapter)
+    if args.revision is None:  # so that every later load gets the same weights
+        choose(vars(args), revision=gather(hub_commit(args.model))[0])
+    if args.chat_template is None:
+        choose(vars(args), chat_template=defaults.is_chat_model(args.model, args.revision))
+    tokenizer = ilora_core.model.tokenizer.load_tokenizer(
+        args.model, args.revision, args.chat_template, folder or args.init_adapter
+    )
+    if not (args.max_prompt_tokens and args.max_answer_tokens):  # `tokenize` chooses them within it
+        tokenizer.model_max_length = min(gather(defaults.longest_example(model_setup(args))))
+    return tokenizer
 
 
 def load_base_model(args: argparse.Namespace, tasks: Sequence[Task], soft_tokens: int = 0) -> Model:
@@ -167,8 +180,22 @@ def load_base_model(args: argparse.Namespace, tasks: Sequence[Task], soft_tokens
     trains_head = args.lora_rank == 0 or "lm_head" in targets
     trains_head |= any(weight.requires_grad for weight in head.parameters())
     if args.chat_template and not trains_head:
-        check_end_token(head.weight, load_tokenizer(args), args.model)
+        _warn_of_untrained_end(head.weight, load_tokenizer(args), args.model)
+    if soft_tokens:
+        choose(vars(args), lr=defaults.prompt_rate(model))
+    choose(
+        vars(args), lr=defaults.lora_rate(model) if args.lora_rank else defaults.full_rate(model)
+    )
     return model
+
+
+def _warn_of_untrained_end(head: Tensor, tokenizer: PreTrainedTokenizerBase, name: str) -> None:
+    if not is_trained_token(head, tokenizer.eos_token_id):
+        say(
+            f"{tokenizer.eos_token}, which closes a turn, is untrained in --model {name}, so "
+            "answers may never stop; use its instruct version, leave out --chat-template, or pass "
+            "--lora-targets all-linear lm_head"
+        )
 
 
 def _check_flags(args: argparse.Namespace, soft_tokens: int) -> None:
@@ -209,7 +236,11 @@ def load_saved_learner(
     if folder is None:
         return Learner(load_model(setup, tasks, args.max_answer_tokens, adapter=args.init_adapter))
     if (folder / "config.json").exists():  # a whole model
-        return Learner(load_model(replace(setup, name=str(folder)), tasks, args.max_answer_tokens))
+        return Learner(
+            load_model(
+                replace(setup, name=str(folder), revision=None), tasks, args.max_answer_tokens
+            )
+        )
     load = partial(load_model, setup, tasks, args.max_answer_tokens)
     return Learner(**vars(read_learner(folder, load, setup.device)))
 

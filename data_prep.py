@@ -18,6 +18,7 @@ import argparse
 import json
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -27,7 +28,7 @@ if not find_spec("ilora_core"):
 
 import ilora_core.data.tasks
 import ilora_core.data.tokens
-from ilora_core.cli import FlagParser, InputError, bounded, run_command, say
+from ilora_core.cli import FlagParser, InputError, bounded, choose, run_command, say
 from ilora_core.data.check import describe_tasks, shown_texts, shown_tokens
 from ilora_core.data.demo import demo_stream
 from ilora_core.data.examples import (
@@ -44,11 +45,12 @@ from ilora_core.data.examples import (
     token_count,
     with_replay,
 )
-from ilora_core.data.layouts import named_fields
+from ilora_core.data.layouts import READER, Fields, named_fields
 from ilora_core.data.tables import json_rows, read_rows, read_text
-from ilora_core.data.tasks import Sampling
+from ilora_core.data.tasks import Sampling, epochs_per_task, usual_epochs
 from ilora_core.data.tokens import TokenRules
 from ilora_core.datasets import download, streams, titles
+from ilora_core.files import new_folder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -56,8 +58,8 @@ if TYPE_CHECKING:
 __all__ = [
     "Example", "FlagParser", "InputError", "Seed", "Task", "add_flags", "answer_count", "batch_at",
     "bounded", "draw", "draw_balanced", "draw_fraction", "json_rows", "read_rows", "read_tasks",
-    "read_text", "replay_count", "say", "step_count", "token_count", "tokenize",
-    "warn_if_nothing_to_replay", "with_replay",
+    "read_text", "replay_count", "require_within_each_task", "say", "step_count", "token_count",
+    "tokenize", "warn_if_nothing_to_replay", "with_replay",
 ]  # fmt: skip
 
 
@@ -69,7 +71,7 @@ def _epochs(text: str) -> int | list[int]:
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("data").add_argument
     count = bounded(int, 1)
-    add("--data", metavar="PATH", help="a file, or one folder per task (default: the demo stream)")
+    add("--data", nargs="+", metavar="PATH", help="files or folders (default: the demo stream)")
     add("--tasks", nargs="+", metavar="NAME[:METRIC]", help="in order (default: all, by name)")
     add("--already-learned", nargs="+", metavar="NAME", help="score and remember, but do not train")
     _add_reading_flags(add)
@@ -77,49 +79,87 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-train", type=count, help="training examples per task (default: all)")
     add("--max-test", type=count, help="scored examples per task (default: all)")
     add("--seed", type=bounded(int, 0), default=0, help="picks first weights, batches and memory")
-    add("--epochs", type=_epochs, default=1, help="passes: one number, or one a task, as in 5,3,7")
-    add("--batch-size", type=count, default=8, help="examples a step, over all processes")
+    add("--epochs", type=_epochs, help="passes: one number, or one a task, as in 5,3,7")
+    add("--batch-size", type=count, help="examples a step, over all processes")
     add("--eval-every", type=count, metavar="N", help="log the validation loss every N steps")
     add("--patience", type=count, metavar="N", help="end a task after N of those with no new best")
-    parser.set_defaults(reader=2)  # how files are read; a stored run keeps its own
+    parser.set_defaults(reader=READER, keeps_best=True, chosen=[])  # settings that are no flags
 
 
 def add_field_flags(add: Callable[..., object]) -> None:
     joined = "joined by line breaks; +NAME adds a field to those found (default: found by name)"
     add("--prompt-field", nargs="+", metavar="NAME", help=joined)
     add("--answer-field", metavar="NAME", help="(default: found by its name)")
+    add("--encoding", metavar="NAME", help="of text files that are not UTF-8, such as cp1252")
 
 
 def _add_reading_flags(add: Callable[..., object]) -> None:
     """The flags that decide which tokens a file gives, for a run and for `check`."""
     add_field_flags(add)
-    add("--chat-template", action="store_true", help="wrap prompts in the model's own template")
+    add(
+        "--chat-template",
+        action=argparse.BooleanOptionalAction,
+        help="wrap prompts in the model's own template",
+    )
     add("--train-turns", choices=["all", "last"], default="all", help="a chat's answers to train")
-    add("--max-prompt-tokens", type=bounded(int, 2), default=512, help="longer ones are cut")
-    decoded = "trained or decoded (default: 128; 8 in the demo)"
+    add("--max-prompt-tokens", type=bounded(int, 2), help="longer ones are cut")
+    decoded = "trained or decoded (default: the longest)"
     add("--max-answer-tokens", type=bounded(int, 1), help=decoded)
     add("--data-seed", type=bounded(int, 0), default=0, help="picks samples and hold-outs")
 
 
+def _fields(args: argparse.Namespace) -> Fields:
+    return named_fields(args.prompt_field, args.answer_field, args.encoding, args.reader)
+
+
 def read_tasks(args: argparse.Namespace) -> list[Task]:
     """The tasks that the flags name, in order, sampled but not yet tokenised."""
-    return ilora_core.data.tasks.read_tasks(
-        Path(args.data) if args.data else None,
-        args.tasks,
-        args.already_learned or [],
-        args.epochs,
-        named_fields(args.prompt_field, args.answer_field),
-        Sampling(args.split, args.max_train, args.max_test, args.data_seed, bool(args.eval_every)),
+    learned, validates = args.already_learned or [], bool(args.eval_every)
+    sampling = Sampling(args.split, args.max_train, args.max_test, args.data_seed, validates)
+    tasks = ilora_core.data.tasks.read_tasks(
+        args.data, args.tasks, learned, _fields(args), sampling
     )
+    choose(vars(args), batch_size=8)
+    epochs = epochs_per_task(args.epochs, len(tasks), len(learned))
+    if None in epochs:
+        epochs = [count or usual_epochs(task) for count, task in zip(epochs, tasks, strict=True)]
+        args.epochs = None
+        choose(vars(args), epochs=epochs if len(set(epochs)) > 1 else epochs[0])
+    return [replace(task, epochs=count) for task, count in zip(tasks, epochs, strict=True)]
 
 
 def tokenize(
-    tasks: Sequence[Task], tokenizer: PreTrainedTokenizerBase, args: argparse.Namespace
+    tasks: Sequence[Task],
+    tokenizer: PreTrainedTokenizerBase,
+    args: argparse.Namespace,
+    soft_tokens: int = 0,
 ) -> list[Task]:
-    """Fill in each example's tokens, cut to the flags' limits."""
-    limits = args.max_prompt_tokens, args.max_answer_tokens or 128
-    rules = TokenRules(args.chat_template, args.train_turns, *limits, args.data_seed)
-    return ilora_core.data.tokens.tokenize(tasks, tokenizer, rules)
+    """Fill in each example's tokens. Limits that were not given are chosen to fit the data.
+
+    `soft_tokens` is the room that the method needs before each prompt.
+    """
+    rules = TokenRules(
+        bool(args.chat_template),
+        args.train_turns,
+        args.max_prompt_tokens,
+        args.max_answer_tokens,
+        room=tokenizer.model_max_length - soft_tokens,
+        seed=args.data_seed,
+        stops_early=not args.max_answer_tokens or "max_answer_tokens" in args.chosen,
+    )
+    tasks, prompt_limit, answer_limit = ilora_core.data.tokens.tokenize(tasks, tokenizer, rules)
+    choose(vars(args), max_prompt_tokens=prompt_limit, max_answer_tokens=answer_limit)
+    return tasks
+
+
+def require_within_each_task(flag: str, interval: int, tasks: Sequence[Task], size: int) -> None:
+    """Refuse an interval between steps that a task of batches of this `size` would never reach."""
+    for task in tasks:
+        if interval > (steps := step_count(task.train, size, task.epochs)):
+            fix = f"pass {flag} {steps} or less"
+            raise InputError(
+                f"{flag} {interval} is more than the {steps} steps of {task.name}; {fix}"
+            )
 
 
 def warn_if_nothing_to_replay(tasks: Sequence[Task], memory_fraction: float) -> None:
@@ -144,7 +184,7 @@ def _parse_command(argv: Sequence[str] | None) -> argparse.Namespace:
         return add
 
     add = command("check", "print what a run would read", writes=False)
-    add("--data", required=True, metavar="PATH", help="a file, or one folder per task")
+    add("--data", required=True, nargs="+", metavar="PATH", help="files or folders")
     add("--tasks", nargs="+", metavar="NAME[:METRIC]", help="(default: all)")
     shown = "examples of each task"
     add("--show", type=bounded(int, 0), nargs="?", const=1, default=1, metavar="N", help=shown)
@@ -177,14 +217,19 @@ def _parse_command(argv: Sequence[str] | None) -> argparse.Namespace:
 def _check(args: argparse.Namespace) -> dict[str, dict[str, object]]:
     if args.chat_template and not args.model:
         raise InputError("--chat-template needs the model whose template it is; pass --model")
-    fields, report, tasks = named_fields(args.prompt_field, args.answer_field), {}, []
-    for task, facts in describe_tasks(Path(args.data), args.tasks, fields, args.data_seed):
+    args.reader, report, tasks = READER, {}, []
+    for task, facts in describe_tasks(args.data, args.tasks, _fields(args), args.data_seed):
         report[task.name] = facts | {"examples": [*map(shown_texts, task.train[: args.show])]}
         tasks.append(task)
     if args.model:
-        from ilora_core.model.tokenizer import load_tokenizer  # slow to import
+        from ilora_core.model.defaults import context_length, is_chat_model  # slow to import
+        from ilora_core.model.tokenizer import load_tokenizer
 
-        tokenizer = load_tokenizer(args.model, args.chat_template)
+        args.chosen = []
+        if args.chat_template is None:
+            args.chat_template = is_chat_model(args.model, None)
+        tokenizer = load_tokenizer(args.model, None, args.chat_template)
+        tokenizer.model_max_length = context_length(args.model, None)
         for task in tokenize(tasks, tokenizer, args):
             shown = [shown_texts(e) | shown_tokens(e, tokenizer) for e in task.train[: args.show]]
             report[task.name]["examples"] = shown
@@ -210,13 +255,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         readable = "utf" in (sys.stdout.encoding or "utf-8").lower()
         print(json.dumps(_check(args), indent=2, ensure_ascii=not readable))
         return
-    if args.out.exists() and (args.out.is_file() or any(args.out.iterdir())):
-        raise InputError(f"--out {args.out} is not empty; choose a new folder")
-    if args.command == "download":
-        download.fetch(args.name, args.out, args.mirror)
-        return
-    stream = _build_stream(args)
-    streams.write(stream, args.out)
+    with new_folder(args.out):
+        if args.command == "download":
+            download.fetch(args.name, args.out, args.mirror)
+            return
+        stream = _build_stream(args)
+        streams.write(stream, args.out)
     kind = "generated demo" if args.command == "demo" else args.command
     print(f"Wrote the {kind} stream. Use it with: --data {args.out} --tasks", *stream)
     if args.command == "olora" and not args.name_dataset:

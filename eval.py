@@ -10,8 +10,8 @@ file: its code is in ilora_core/run, and docs/runs.md describes it.
 
 import argparse
 import json
-import re
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,11 +22,14 @@ if not find_spec("ilora_core"):
     raise SystemExit("error: ilora_core/ is missing; copy it beside this file, or install ilora")
 
 import data_prep
+import ilora_core.cli
 from ilora_core.cli import FlagParser, Flags, InputError, bounded, say, show
 from ilora_core.data.examples import Task
+from ilora_core.data.holdout import untrained
 from ilora_core.data.tables import Row, read_matrix, read_records, text_field
 from ilora_core.run import folder as run_folder
-from ilora_core.run.config import is_same_content, model_digest, read_config
+from ilora_core.run.base_model import require_same_base
+from ilora_core.run.config import is_same_content, read_config
 from ilora_core.run.folder import Run, begin, finish_with, last_learner, save_learner, track
 from ilora_core.run.launcher import launch
 from ilora_core.run.migration import FORMAT
@@ -46,9 +49,9 @@ from ilora_core.scoring.answers import METRIC_NAMES, complete_answer
 from ilora_core.scoring.metrics import score
 
 __all__ = [
-    "Results", "Terms", "add_flags", "begin", "end_step", "finish", "finish_with", "gather",
-    "launch", "open_run", "parse_flags", "progress", "report", "restore_weights", "resume_task",
-    "save_learner", "score_stage", "world_size", "write_once",
+    "Results", "Terms", "add_flags", "begin", "choose", "end_step", "finish", "finish_with",
+    "gather", "launch", "open_run", "parse_flags", "progress", "report", "restore_weights",
+    "resume_task", "save_learner", "score_stage", "world_size", "write_once",
 ]  # fmt: skip
 
 Matrix = Sequence[Sequence[float | None]]
@@ -81,6 +84,11 @@ def parse_flags(
     return argparse.Namespace(**continual_settings(method, *parser.parse_flags(argv), paper or {}))
 
 
+def choose(args: argparse.Namespace, **defaults: object) -> None:
+    """Set each of these flags that has no value yet. `begin` prints them, and stores them."""
+    ilora_core.cli.choose(vars(args), **defaults)
+
+
 def open_run(args: argparse.Namespace, tasks: Sequence[Task]) -> Run:
     """Claim --out for this run: a new one, or the one there, which is then resumed."""
     return run_folder.open_run(vars(args), tasks)
@@ -93,12 +101,10 @@ def stored_flags(folder: Path, given: Flags) -> argparse.Namespace:
     here = {"device": None, "shard": False, "compile": False}  # they suited the run's machine
     given = {name: value for name, value in given.items() if value is not None}
     args = argparse.Namespace(**stored | here | given)
-    digests = {model_digest(args.model), stored["digests"]["model"]}
-    if len(digests) > 1 and all(re.fullmatch("[0-9a-f]{64}", digest) for digest in digests):
-        fix = f"give --model the folder that was at {stored['model']}"
-        raise InputError(f"--model {args.model} is not the base model that {folder} used; {fix}")
-    if len(digests) > 1 and args.model != stored["model"]:  # a Hub name has no digest
-        say(f"Warning: the run used --model {stored['model']}; {args.model} may be another model")
+    trained_on = stored["model"], stored["revision"], stored["digests"]["model"]
+    require_same_base(str(folder), args.model, *trained_on)
+    if args.model != stored["model"]:
+        args.revision = None
     return args
 
 
@@ -108,9 +114,34 @@ def read_stored_tasks(folder: Path, args: argparse.Namespace) -> list[Task]:
     for task in tasks:
         for name, digest in task.digests.items():
             if name in stored["digests"] and not is_same_content(name, digest, stored, vars(args)):
-                fix = "pass --data with the files that it was trained on"
+                fix = "restore the file, or pass --data with the place of the unchanged one"
                 raise InputError(f"the content of {name} is not what {folder} saw; {fix}")
     return tasks
+
+
+def unseen_tasks(folder: Path, args: argparse.Namespace) -> list[Task]:
+    """The tasks that the flags name, less any scored row that the stored run was trained on."""
+    tasks, stored = data_prep.read_tasks(args), read_config(folder)
+    digests = [pair for task in tasks for pair in task.digests.items()]
+    is_own_data = all(is_same_content(name, digest, stored, vars(args)) for name, digest in digests)
+    if is_own_data and args.split == stored["split"]:
+        return tasks
+    for name in {"max_prompt_tokens", "max_answer_tokens"}.intersection(args.chosen):
+        if getattr(args, name) == stored[name]:  # chosen to fit the run's own rows, and not these
+            setattr(args, name, None)
+    own = stored | {"data": args.data} if is_own_data else stored
+    say(f"Reading the data of {folder}, so that no row that it trained on is scored")
+    trained = [
+        e for task in read_stored_tasks(folder, argparse.Namespace(**own)) for e in task.train
+    ]
+    unseen = [replace(task, test=untrained(task.test, trained), split=args.split) for task in tasks]
+    for before, task in zip(tasks, unseen, strict=True):
+        if not task.test:
+            fix = "give other rows, or tune on a run that was made with --split eval"
+            raise InputError(f"{folder} was trained on every scored row of {task.name}; {fix}")
+        if count := len(before.test) - len(task.test):
+            say(f"{task.name}: {count} rows are not scored, since {folder} was trained on them")
+    return unseen
 
 
 def summarize(R: Matrix, zero_shot: Sequence[float | None] | None = None) -> dict[str, Scores]:
@@ -198,7 +229,9 @@ def score_stage(run: Run, stage: int, tasks: Sequence[Task], predict: _Predict) 
         scores = {task.name: _stored_score(run, stage, task) for task in tasks}
         track(run, "score", scores)
         label = f"stage {stage}" if stage else "zero-shot"
-        say(f"{label}: " + ", ".join(f"{name} {value:.1f}" for name, value in scores.items()))
+        marks = {task.name: " (a training score)" for task in tasks if task.split == "train"}
+        shown = [f"{name} {value:.1f}{marks.get(name, '')}" for name, value in scores.items()]
+        say(f"{label}: {', '.join(shown)}")
 
 
 def finish(run: Run, tasks: Sequence[Task], stages: Sequence[str]) -> Results:
@@ -212,6 +245,7 @@ def finish(run: Run, tasks: Sequence[Task], stages: Sequence[str]) -> Results:
         "split": run.config["split"],
         "tasks": [task.name for task in tasks],
         "metrics": [task.metric for task in tasks],
+        "training_scores": [task.name for task in tasks if task.split == "train"],
         "stages": list(stages),
         "zero_shot": scores[0],
         "R": R,
@@ -275,7 +309,7 @@ def _score_run(folder: Path, given: Flags) -> dict[str, object]:
     learner = last_learner(folder)
     if learner is None and broadcast_json(folder / "results.json").get("stages") != []:
         raise InputError(f"{folder} has no saved learner; resume the run until a task ends")
-    tasks = data_prep.read_tasks(args)
+    tasks = unseen_tasks(folder, args)
     tokenizer = causal_lm.load_tokenizer(args, learner)
     tasks = data_prep.tokenize(tasks, tokenizer, args)
     predict = causal_lm.load_saved_learner(args, tasks, learner).predictor(tokenizer, args)
@@ -284,6 +318,7 @@ def _score_run(folder: Path, given: Flags) -> dict[str, object]:
         "learner": learner and str(learner),
         "metrics": {task.name: task.metric for task in tasks},
         "scores": scores,
+        "training_scores": [task.name for task in tasks if task.split == "train"],
         "acc": fmean(scores.values()),
     }
 
@@ -298,7 +333,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--metric", choices=METRIC_NAMES, required=True)
     add = commands.add_parser("run", help="score a run's last learner again").add_argument
     add("path", type=Path, metavar="RUN", help="a run folder, which gives the flags left out")
-    add("--data", metavar="DIR|FILE")
+    add("--data", nargs="+", metavar="PATH")
     add("--tasks", nargs="+", metavar="NAME[:METRIC]")
     add("--split", choices=["test", "eval"])
     data_prep.add_field_flags(add)

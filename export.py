@@ -26,7 +26,9 @@ import eval
 from data_prep import Example, InputError, bounded
 from ilora_core.cli import show
 from ilora_core.data.encoding import encode
+from ilora_core.files import new_folder
 from ilora_core.model import plain
+from ilora_core.model.tokenizer import load_tokenizer
 from ilora_core.run.finished import read_finished
 from ilora_core.run.processes import rank
 from ilora_core.run.storage import write_atomically
@@ -55,11 +57,13 @@ def _read_source(given: argparse.Namespace) -> tuple[argparse.Namespace, Path]:
         if folder.name == "adapters" and (folder.parent / "log.jsonl").is_file():
             return eval.stored_flags(folder.parent, moved), path
     if (path / "adapter_config.json").is_file():
-        model = given.model or plain.adapter_settings(path).get("base_model_name_or_path")
+        settings = plain.adapter_settings(path)
+        model = given.model or settings.get("base_model_name_or_path")
         if not model:
             raise InputError(f"{given.run} does not name its base model; pass --model")
         flags = {"model": model, "dtype": given.dtype or "float32", "chat_template": False}
-        return argparse.Namespace(**flags, quantize=None, init_adapter=None), path
+        flags["revision"] = None if given.model else settings.get("revision")
+        return argparse.Namespace(**flags, quantize=None), path
     run = read_finished(given.run)
     if not run.learners:
         raise InputError(
@@ -133,13 +137,17 @@ def _write_model(
     """Write the merged model, and return what the learner predicted before the merge."""
     base: dict[str, torch.Tensor] = {}
     if (learner / "adapter_config.json").is_file():
-        model = plain.load_plain(args.model, "float32", _CPU, learner, bool(args.quantize))
+        model = plain.load_plain(
+            args.model, args.revision, "float32", _CPU, learner, bool(args.quantize)
+        )
         if scale != 1 and not plain.is_plain_lora(model):
             raise InputError(f"{learner} is more than a plain LoRA update; leave out --scale")
     else:
-        model = plain.load_plain(str(learner), "float32", _CPU)
+        model = plain.load_plain(str(learner), None, "float32", _CPU)
         if scale != 1:
-            base = dict(plain.load_plain(args.model, "float32", _CPU).named_parameters())
+            base = dict(
+                plain.load_plain(args.model, args.revision, "float32", _CPU).named_parameters()
+            )
     with plain.scaled(model, scale, base):
         expected = _log_probabilities(model, probes)
         model = _merged(model).to(getattr(torch, args.dtype))
@@ -156,26 +164,25 @@ def _write_model(
 
 def main(argv: Sequence[str] | None = None) -> None:
     given = parse_flags(argv)
-    if given.out.exists() and (given.out.is_file() or any(given.out.iterdir())):
-        raise InputError(f"--out {given.out} is not an empty folder; choose a new one")
     args, learner = _read_source(given)
     _require_mergeable(learner)
     if rank() > 0:
         return
-    tokenizer = causal_lm.load_tokenizer(args, learner)
+    tokenizer = load_tokenizer(args.model, args.revision, args.chat_template, learner)
     probes = _probes(given.run, tokenizer, args.chat_template)
 
     def write_and_check(folder: Path) -> None:
         data_prep.say(f"Merging {learner} into {args.model}")
         expected = _write_model(folder, args, learner, given.scale, tokenizer, probes)
-        found = _log_probabilities(plain.load_plain(str(folder), "float32", _CPU), probes)
+        found = _log_probabilities(plain.load_plain(str(folder), None, "float32", _CPU), probes)
         kl = F.kl_div(found, expected, reduction="batchmean", log_target=True).item()
         if not kl <= _TOLERANCES[args.dtype]:
             fix = "load the adapter with PEFT" if args.dtype == "float32" else "try --dtype float32"
             raise InputError(f"the merged model is a KL of {kl:.2g} from the adapter; {fix}")
         show(f"Read back and checked: a KL of {abs(kl):.1e} from the learner before merging")
 
-    write_atomically(given.out, write_and_check)
+    with new_folder(given.out):
+        write_atomically(given.out, write_and_check)
     show(f"Wrote {given.out} in {args.dtype}. Transformers' from_pretrained loads it.")
 
 

@@ -65,6 +65,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     data_prep.warn_if_nothing_to_replay(tasks, args.memory_fraction)
     tokenizer = causal_lm.load_tokenizer(args)
     tasks = data_prep.tokenize(tasks, tokenizer, args)
+    data_prep.require_within_each_task("--slow-every", args.slow_every, tasks, args.batch_size)
     model = causal_lm.load_base_model(args, tasks)
 
     torch.manual_seed(args.seed)
@@ -80,6 +81,10 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
 
     def cross_entropy(batch: Sequence[data_prep.Example]) -> torch.Tensor:
         return answer_loss(model, batch)
+
+    def loss_as_scored(batch: Sequence[data_prep.Example]) -> torch.Tensor:
+        with weights_swapped(theta, slow if args.learner == "slow" else theta):
+            return answer_loss(model, batch)
 
     def hidden_state_mse(batch: Sequence[data_prep.Example]) -> torch.Tensor:
         """The memorisation loss of Eq. 4: the fast learner's hidden states against the slow's."""
@@ -101,7 +106,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
         pool = data_prep.with_replay(task.train, memory, args.replay_share)  # D_t ∪ M
         steps = data_prep.step_count(pool, args.batch_size, task.epochs)
         optimizer = torch.optim.AdamW([theta], weight_decay=0)
-        validate = partial(causal_lm.mean_loss, cross_entropy, task.validation, max_tokens)
+        validate = partial(causal_lm.mean_loss, loss_as_scored, task.validation, max_tokens)
 
         for step in eval.resume_task(run, t, task.name, steps, state, optimizer, validate):
             examples = batch_at(pool, step, args.batch_size, (args.seed, t))  # line 5: from D_t ∪ M
@@ -118,7 +123,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
 
             k += 1
             if k % args.slow_every == 0:  # line 14: θ^l ← β·θ^l + (1 − β)·θ^w
-                beta = min(1 - 1 / int(k), args.beta)  # early on, a plain mean
+                beta = min(1 - args.slow_every / int(k), args.beta)  # early on, a plain mean
                 slow.lerp_(theta, 1 - beta)
 
             tokens = token_count(examples + recalled)

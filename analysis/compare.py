@@ -164,12 +164,17 @@ def as_rows(name: str, table: Table) -> list[list[str]]:
     return rows
 
 
+def _note(results: dict[str, Any]) -> str:
+    trained = next(iter(results["matrices"].values()))["training_scores"]
+    return f"{NOTE} These are training scores: {', '.join(trained)}." if trained else NOTE
+
+
 def as_markdown(results: dict[str, Any]) -> str:
     parts = [
         f"## {TITLES[name].format(**results)}\n\n{style.markdown(as_rows(name, table))}\n"
         for name, table in results["tables"].items()
     ]
-    return "\n".join([*parts, NOTE, ""])
+    return "\n".join([*parts, _note(results), ""])
 
 
 def as_csv(results: dict[str, Any]) -> str:
@@ -196,7 +201,7 @@ def as_latex(results: dict[str, Any]) -> str:
     for name, table in results["tables"].items():
         rows = [[cell.translate(escapes) for cell in row] for row in as_rows(name, table)]
         header, *body = (" & ".join(row) + r" \\" for row in rows)
-        caption = f"{TITLES[name].format(**results)}. {NOTE}".translate(escapes)
+        caption = f"{TITLES[name].format(**results)}. {_note(results)}".translate(escapes)
         lines += [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
         lines += [rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}", r"\hline", header]
         lines += [r"\hline", *body, r"\hline", r"\end{tabular}", r"\end{table}", ""]
@@ -211,6 +216,7 @@ def mean_matrix(group: Sequence[Finished]) -> dict[str, Any]:
 
     R = [mean_row(rows) for rows in zip(*(run.results["R"] for run in group), strict=True)]
     names = {key: group[0].results[key] for key in ("tasks", "metrics", "stages")}
+    names["training_scores"] = group[0].results.get("training_scores", [])
     return names | {"zero_shot": mean_row(run.results["zero_shot"] for run in group), "R": R}
 
 

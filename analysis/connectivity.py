@@ -31,7 +31,7 @@ from analysis.common import runs, style
 from analysis.common.runs import Weights
 from data_prep import InputError, Task, bounded, say
 from ilora_core.cli import loading
-from ilora_core.data.splits import split_files
+from ilora_core.data.splits import split_files, task_sources
 from ilora_core.run.finished import Finished
 from ilora_core.run.report import drawable
 
@@ -43,7 +43,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     runs.add_flags(parser)
     add = parser.add_argument
     add("runs", nargs="+", type=Path, metavar="RUN", help="finished runs on the same data")
-    add("--data", metavar="DIR", help="where the runs' data is now")
+    add("--data", nargs="+", metavar="PATH", help="where the runs' data is now")
     add("--points", type=bounded(int, 2), default=11, help="values of λ, both ends included")
     add("--space", choices=SPACES, default="factor", help="mix LoRA's factors, or their product")
     add("--save-best", action="store_true", help="save the learner at each path's best λ")
@@ -115,7 +115,7 @@ def validation_tasks(run: Finished, args: argparse.Namespace, tasks: list[Task])
     chosen = []
     for task in tasks:
         examples, scored = [], {example.prompt for example in task.test}
-        if args.data is None or split_files(Path(args.data, task.name), "eval"):
+        if args.data is None or split_files(task_sources(args.data)[task.name], "eval"):
             one = {"split": "eval", "tasks": [f"{task.name}:{task.metric}"], "already_learned": []}
             flags = vars(args) | one | {"epochs": 1}
             examples = eval.read_stored_tasks(run.folder, argparse.Namespace(**flags))[0].test

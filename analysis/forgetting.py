@@ -37,7 +37,7 @@ from ilora_core.cli import table_lines
 from ilora_core.data.encoding import encode
 from ilora_core.model import plain
 from ilora_core.model.tokenizer import load_config
-from ilora_core.run.config import model_digest
+from ilora_core.run.base_model import model_digest
 from ilora_core.run.finished import Finished
 from ilora_core.run.gradients import group_by_length
 from ilora_core.run.processes import default_dtype, device, rank, start_processes, world_size
@@ -68,7 +68,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--ask", nargs="+", default=[], metavar="TEXT", help="more prompts for both to answer")
     add("--text", nargs="+", default=[], metavar="FILE", help="report the loss on each")
     add("--max-kl", type=bounded(float, 0), help="exit with status 1 if the KL is above it")
-    add("--data", metavar="PATH", help="tasks to score (default: the run's)")
+    add("--data", nargs="+", metavar="PATH", help="tasks to score (default: the run's)")
     add(
         "--chat-template",
         action=argparse.BooleanOptionalAction,
@@ -101,14 +101,15 @@ def _read_source(given: argparse.Namespace) -> tuple[argparse.Namespace, Finishe
         settings = plain.adapter_settings(given.adapter) if given.adapter else {}
         args = argparse.Namespace(**runs.default_flags())
         args.model = given.model or settings.get("base_model_name_or_path")
+        args.revision = None if given.model else settings.get("revision")
         if not args.model:
             raise InputError(f"pass --model with the base of {given.adapter or given.tuned}")
         args.data, args.micro_batch_tokens = given.data, given.micro_batch_tokens
-        args.device, args.max_answer_tokens = given.device, 128 if given.data else 1
+        args.device, args.max_answer_tokens = given.device, None if given.data else 1
         args.dtype = given.dtype or default_dtype(device(given.device))
-        args.chat_template = bool(causal_lm.load_tokenizer(args).chat_template)
     if given.chat_template is not None:
         args.chat_template = given.chat_template
+    causal_lm.load_tokenizer(args)  # which chooses the chat template, if nothing else has
     return args, run
 
 
@@ -117,11 +118,11 @@ def _read_tasks(
 ) -> list[Task]:
     if not run:
         tasks = data_prep.read_tasks(args) if given.data else []
-    elif args.data and not given.data and not Path(args.data).exists():
-        say(f"No task is scored, since {args.data} is gone; --data gives its present place")
+    elif args.data and not given.data and not all(Path(path).exists() for path in args.data):
+        say("No task is scored, since the run's data is gone; --data gives its present place")
         tasks = []
     else:
-        tasks = eval.read_stored_tasks(run.folder, args)
+        tasks = eval.unseen_tasks(run.folder, args)
     return [replace(task, test=task.test[: given.max_test]) for task in tasks]
 
 
@@ -264,7 +265,7 @@ def _fresh_samples(
 
 def _tuned_flags(given: argparse.Namespace, args: argparse.Namespace) -> argparse.Namespace:
     if given.tuned:
-        return argparse.Namespace(**vars(args) | {"model": given.tuned})
+        return argparse.Namespace(**vars(args) | {"model": given.tuned, "revision": None})
     if given.adapter and plain.is_lora(given.adapter):
         return argparse.Namespace(**vars(args) | {"init_adapter": str(given.adapter)})
     return argparse.Namespace(**vars(args))
@@ -282,13 +283,16 @@ def _measure_all(
 
     One model is loaded at a time. Switching an adapter off would not always give the base back.
     """
-    tuned_args = _tuned_flags(given, args)
-    args = argparse.Namespace(**vars(args) | {"init_adapter": None})
+    start, args = args.init_adapter, argparse.Namespace(**vars(args) | {"init_adapter": None})
     tokenizer = causal_lm.load_tokenizer(args)
+    untokenized, tasks = tasks, data_prep.tokenize(tasks, tokenizer, args)
+    tuned_args = _tuned_flags(given, argparse.Namespace(**vars(args) | {"init_adapter": start}))
     tuned_tokenizer = causal_lm.load_tokenizer(tuned_args, folder)
     if not tokenizer.get_vocab().items() <= tuned_tokenizer.get_vocab().items():
         raise InputError(f"{args.model} has another vocabulary; pass the base model as --model")
-    room = (getattr(load_config(args.model), "max_position_embeddings", None) or 2**20) // 2
+    room = (
+        getattr(load_config(args.model, args.revision), "max_position_embeddings", None) or 2**20
+    ) // 2
     if given.answer_tokens > room:
         raise InputError(f"{args.model} has few positions; pass --answer-tokens {room} or less")
     prompts = _prompts(tokenizer, given.ask, args.chat_template, room)
@@ -296,7 +300,6 @@ def _measure_all(
         name: _windows(tokenizer, name, text, given.text_tokens, min(_WINDOW, room))
         for name, text in texts.items()
     }
-    tasks = data_prep.tokenize(tasks, tokenizer, args)
 
     learner = causal_lm.load_saved_learner(args, tasks, None)
     samples = _fresh_samples(learner.model, tokenizer, given, args)
@@ -311,12 +314,14 @@ def _measure_all(
     gc.collect()
 
     if given.adapter and not plain.is_lora(given.adapter):
-        model = plain.load_plain(args.model, args.dtype, device(args.device), given.adapter)
+        model = plain.load_plain(
+            args.model, args.revision, args.dtype, device(args.device), given.adapter
+        )
         learner = PlainLearner(model)
     else:
         learner = causal_lm.load_saved_learner(tuned_args, tasks, folder)
     if len(tuned_tokenizer) != len(tokenizer):
-        probes.tasks = data_prep.tokenize(tasks, tuned_tokenizer, tuned_args)
+        probes.tasks = data_prep.tokenize(untokenized, tuned_tokenizer, tuned_args)
     probes.tokenizer = tuned_tokenizer
     is_scalable = plain.is_plain_lora(learner.model) and learner.prompt is None and not learner.pool
     if scales and not (is_scalable or plain.has_same_shapes(learner.model, base)):

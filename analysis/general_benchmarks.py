@@ -31,8 +31,9 @@ from analysis.common import runs, style
 from data_prep import Example, InputError, bounded, say
 from ilora_core.data.encoding import cut_middle, encode
 from ilora_core.data.tokens import encode_prompts
+from ilora_core.model.checks import check_logits
 from ilora_core.model.fast.cache import prefixed_batches
-from ilora_core.run.config import model_digest
+from ilora_core.run.base_model import model_digest
 from ilora_core.run.processes import rank
 from ilora_core.run.report import drawable
 from ilora_core.scoring.metrics import choice, exact
@@ -212,6 +213,7 @@ def log_likelihoods(
             pairs = [(i, ids) for i in rows for ids in options[indices[i]]]
             batch = [replace(group[i], answer_ids=tuple(ids)) for i, ids in pairs]
             losses = causal_lm.token_losses(model, batch, soft, prefix).cpu()
+            check_logits(losses)
             parts = losses.split([len(ids) for _, ids in pairs])
             for (i, _), part in zip(pairs, parts, strict=True):
                 found[indices[i]].append(-part.sum().item())
@@ -352,7 +354,9 @@ def _base_flags(given: argparse.Namespace, first: argparse.Namespace | None) -> 
     flags = runs.default_flags()
     for name in ("model", "dtype", "device", "quantize", "micro_batch_tokens"):
         flags[name] = getattr(given, name, None) or getattr(first, name, None) or flags.get(name)
-    return flags
+    if first and not given.model:
+        flags["revision"] = first.revision
+    return flags | {"chat_template": False}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

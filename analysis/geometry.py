@@ -38,7 +38,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     runs.add_flags(parser)
     add = parser.add_argument
     add("runs", nargs="+", type=Path, metavar="RUN", help="runs of ilora.py on the same data")
-    add("--data", metavar="DIR", help="where the runs' data is now")
+    add("--data", nargs="+", metavar="PATH", help="where the runs' data is now")
     add("--stage", type=bounded(int, 2), default=2, help="the task that is learned, counted from 1")
     add("--examples", type=bounded(int, 1), default=16, help="of the task before it, to embed")
     add("--points", type=bounded(int, 2), default=7, help="along each side of a landscape")

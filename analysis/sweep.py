@@ -25,8 +25,6 @@ import data_prep
 import eval
 from analysis import compare
 from data_prep import InputError, bounded, say
-from ilora_core.cli import show
-from ilora_core.run.config import file_digest, read_config
 from ilora_core.run.presets import ORDERS
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -67,7 +65,10 @@ def task_orders(tasks: list[str], count: int) -> list[list[str]]:
 
 
 def _script(method: str) -> Path:
-    name = (shlex.split(method) or [""])[0]
+    try:
+        name = (shlex.split(method) or [""])[0]
+    except ValueError:
+        raise InputError(f"--methods {method}: a quotation mark is not closed; close it") from None
     path = SCRIPTS.get(name, Path(name))
     if not path.is_file():
         raise InputError(f"--methods: no {name!r}; choose from {', '.join(SCRIPTS)}")
@@ -112,18 +113,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     names = "\n".join(str(folder.relative_to(args.out)) for folder in runs)
     tables = args.out / f"tables-{hashlib.sha256(names.encode()).hexdigest()[:6]}"
     compare.main([*map(str, runs), "--average-orders", "--out", str(tables)])
-    for method in args.methods:
-        _name_runs_of_other_code(method, [f for f in runs if f.parent.name == _label(method)])
-
-
-def _name_runs_of_other_code(method: str, folders: list[Path]) -> None:
-    script = _script(method)
-    digests = [read_config(folder)["versions"].get("script") for folder in folders]
-    stale = sum(digest not in (None, file_digest(script)) for digest in digests)
-    if stale:
-        runs = f"{stale} of the {len(folders)} runs in {folders[0].parent}"
-        fix = "to repeat them, move that folder and the tables away, or use another --out"
-        show(f"{script.name} has changed: {runs} came from other code; {fix}")
 
 
 if __name__ == "__main__":

@@ -36,6 +36,7 @@ from baselines import seq
 from bert_forgetting.common import corpus, encoder
 from data_prep import Example, InputError, Task, answer_count, bounded, say
 from ilora_core.model.decoding import generate
+from ilora_core.run.presets import DEMO
 from ilora_core.run.processes import device, start_processes
 from ilora_core.run.storage import write_json
 from ilora_core.scoring.answers import complete_answer
@@ -61,7 +62,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--captions", nargs="+", type=Path, metavar="FILE", help="time BERT on these instead")
     add("--out", type=Path, metavar="DIR", help="write throughput.json there")
     flags, typed = parser.parse_flags(argv)
-    flags |= {"batch_size": 16, "max_answer_tokens": 128}
+    flags |= DEMO | {"batch_size": 16, "max_answer_tokens": 128}
     if flags["captions"]:
         flags |= {"model": "google-bert/bert-base-uncased", "batch_size": 32, "dtype": "float32"}
     elif flags["random_weights"]:
@@ -280,10 +281,11 @@ def decoding(
 
 def whole_run(args: argparse.Namespace) -> dict[str, Any]:
     """baselines/seq.py, from its files to its scores. The sides are alike on each equal score."""
-    flags, argv = vars(args) | {"data": args.data and args.data[0]}, []
+    flags, argv = vars(args) | {"data": args.data and args.data[:1]}, []
     if isinstance(args.epochs, list):
         flags["epochs"] = ",".join(map(str, args.epochs))
-    for name in runs.default_flags().keys() - {"mixed_precision", "reader"}:  # those are no flags
+    no_flags = {"mixed_precision", "reader", "keeps_best", "chosen"}
+    for name in runs.default_flags().keys() - no_flags:
         value = flags[name]
         if value is not None and value is not False:
             values = [] if value is True else value if isinstance(value, list) else [value]

@@ -32,7 +32,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     for shared in (data_prep, causal_lm, eval):
         shared.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
-    add("--ewc-weight", type=bounded(float, 0), default=1e4, help="λ, the penalty's weight")
+    add("--ewc-weight", type=bounded(float, 0), default=100.0, help="λ, the penalty's weight")
     add("--fisher-examples", type=bounded(int, 1), default=64, help="per task, for estimating F")
     return eval.parse_flags(parser, "ewc", argv)
 

@@ -5,7 +5,7 @@ prompts whose keys are nearest; the loss trains those prompts, and pulls their k
 
 Wang et al. (2022), "Learning to Prompt for Continual Learning". The chosen prompts stand in the
 pool's order, and there is no vote across a batch. Queries of all tasks point much the same way, so
-the first task's keys stay nearest for every task, unless --diversify steers training to others.
+the first task's keys would stay nearest for every task. So training steers a task to other keys.
 
     torchrun baselines/l2p.py
     torchrun --nproc-per-node 2 baselines/l2p.py --data DIR --tasks A B C --out RUN
@@ -39,10 +39,10 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--prompt-length", type=bounded(int, 1), default=5, help="tokens in each")
     add("--top", type=bounded(int, 1), default=3, help="prompts that an example takes")
     add("--pull-weight", type=bounded(float, 0), default=0.5, help="weight of the keys' term")
-    add("--diversify", action="store_true", help="in training, avoid what earlier tasks took")
+    avoid = "in training, avoid the prompts that earlier tasks took"
+    add("--diversify", action=argparse.BooleanOptionalAction, default=True, help=avoid)
     add("--with-lora", action="store_true", help="train one LoRA for all tasks alongside")
-    add("--lora-lr-ratio", type=bounded(float, 0, 1), default=0.07, help="its rate over --lr")
-    parser.set_defaults(lr=0.03)
+    add("--lora-lr-ratio", type=bounded(float, 0, 1), help="its rate as a share of --lr")
     args = eval.parse_flags(parser, "l2p", argv)
     if args.top > args.pool_size:
         raise InputError(f"--top {args.top} exceeds --pool-size {args.pool_size}; lower it")
@@ -75,8 +75,9 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     if run.results:
         return eval.report(run)
     tokenizer = causal_lm.load_tokenizer(args)
-    tasks = data_prep.tokenize(tasks, tokenizer, args)
+    tasks = data_prep.tokenize(tasks, tokenizer, args, soft_tokens=args.top * args.prompt_length)
     model = causal_lm.load_base_model(args, tasks, soft_tokens=args.top * args.prompt_length)
+    eval.choose(args, lora_lr_ratio=causal_lm.lora_rate(model) / (args.lr or 1))
 
     torch.manual_seed(args.seed)
     if args.with_lora:

@@ -38,8 +38,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--prompt-length", type=bounded(int, 1), default=20, help="new tokens for each task")
     add("--task-known", action="store_true", help="score each task with its own prompts")
     add("--with-lora", action="store_true", help="train one LoRA for all tasks alongside")
-    add("--lora-lr-ratio", type=bounded(float, 0, 1), default=0.07, help="its rate over --lr")
-    parser.set_defaults(lr=0.03)
+    add("--lora-lr-ratio", type=bounded(float, 0, 1), help="its rate as a share of --lr")
     return eval.parse_flags(parser, "progressive_prompts", argv)
 
 
@@ -63,8 +62,9 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     if run.results:
         return eval.report(run)
     tokenizer = causal_lm.load_tokenizer(args)
-    tasks = data_prep.tokenize(tasks, tokenizer, args)
+    tasks = data_prep.tokenize(tasks, tokenizer, args, soft_tokens=len(tasks) * args.prompt_length)
     model = causal_lm.load_base_model(args, tasks, soft_tokens=len(tasks) * args.prompt_length)
+    eval.choose(args, lora_lr_ratio=causal_lm.lora_rate(model) / (args.lr or 1))
 
     torch.manual_seed(args.seed)
     if args.with_lora:

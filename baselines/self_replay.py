@@ -62,6 +62,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
         return eval.report(run)
     tokenizer = causal_lm.load_tokenizer(args)
     tasks = data_prep.tokenize(tasks, tokenizer, args)
+    data_prep.require_within_each_task("--kl-every", args.kl_every, tasks, args.batch_size)
     model = causal_lm.load_base_model(args, tasks)
 
     torch.manual_seed(args.seed)

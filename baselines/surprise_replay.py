@@ -11,6 +11,7 @@ Surprise here is the mean loss of the answer's tokens, where theirs is that of a
 """
 
 import argparse
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
@@ -32,6 +33,8 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         shared.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
     add("--memory-fraction", type=bounded(float, 0, 1), default=0.1, help="share of a task kept")
+    balanced = "rank the examples of each answer apart, so that every label is kept"
+    add("--balanced-memory", action=argparse.BooleanOptionalAction, default=True, help=balanced)
     add("--beta", type=bounded(float, 0, 1), default=0.9, help="the slow learner's inertia")
     paper = {"memory_fraction": 0.1}
     return eval.parse_flags(parser, "surprise_replay", argv, paper)
@@ -43,11 +46,18 @@ def _mean_losses(model: causal_lm.Model, batch: Sequence[Example]) -> list[torch
 
 
 def most_surprising(
-    model: causal_lm.Model, examples: Sequence[Example], count: int, max_tokens: int
+    model: causal_lm.Model, examples: Sequence[Example], count: int, max_tokens: int, balanced: bool
 ) -> torch.Tensor:
     """The places of the `count` examples with the highest mean loss, in the file's order."""
     surprise = causal_lm.map_examples(model, _mean_losses, examples, max_tokens, "surprise")
     ranked = torch.stack(surprise).argsort(descending=True, stable=True)
+    if balanced:  # the most surprising example of each answer, then the second, and so on
+        seen: Counter[str] = Counter()
+        turns = []
+        for i in ranked.tolist():
+            turns.append(seen[examples[i].answer])
+            seen[examples[i].answer] += 1
+        ranked = ranked[torch.tensor(turns).argsort(stable=True)]
     return ranked[:count].sort().values
 
 
@@ -75,6 +85,10 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     def cross_entropy(batch: Sequence[data_prep.Example]) -> torch.Tensor:
         return answer_loss(model, batch)
 
+    def loss_as_scored(batch: Sequence[data_prep.Example]) -> torch.Tensor:
+        with weights_swapped(theta, slow):
+            return answer_loss(model, batch)
+
     max_tokens = causal_lm.micro_batch_tokens(model, args)
     backward = causal_lm.backward_into(grad, model, args)
     predict = causal_lm.Learner(model).predictor(tokenizer, args)
@@ -85,13 +99,13 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
         eval.restore_weights(run, state)  # what the replay buffer keeps is among them
         count = len(draw_fraction(task.train, args.memory_fraction, ()))
         if len(state[f"kept {task.name}"]) < count:
-            kept = most_surprising(model, task.train, count, max_tokens)
+            kept = most_surprising(model, task.train, count, max_tokens, args.balanced_memory)
             state[f"kept {task.name}"] = kept
         memory = [old.train[i] for old in tasks[:t] for i in state[f"kept {old.name}"].tolist()]
         pool = task.train + memory
         steps = data_prep.step_count(pool, args.batch_size, task.epochs)
         optimizer = torch.optim.AdamW([theta], weight_decay=0)
-        validate = partial(causal_lm.mean_loss, cross_entropy, task.validation, max_tokens)
+        validate = partial(causal_lm.mean_loss, loss_as_scored, task.validation, max_tokens)
 
         for step in eval.resume_task(run, t, task.name, steps, state, optimizer, validate):
             examples = batch_at(pool, step, args.batch_size, (args.seed, t))

@@ -33,7 +33,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     corpus.add_flags(parser)
     probes.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
-    add("--ewc-weight", type=bounded(float, 0), default=1e4, help="λ, the penalty's weight")
+    add("--ewc-weight", type=bounded(float, 0), default=100.0, help="λ, the penalty's weight")
     add("--fisher-examples", type=bounded(int, 1), default=256, help="texts for estimating F")
     return encoder.resolve_flags(parser, "mlm_ewc", argv)
 

@@ -40,8 +40,8 @@ from bert_forgetting.common import comparison, corpus, demo, encoder, pictures, 
 from bert_forgetting.common.tables import Records, markdown, tabulate
 from data_prep import InputError, bounded, say
 from ilora_core.cli import show
-from ilora_core.run.folder import Run, open_folder, release
-from ilora_core.run.storage import broadcast_json, write_atomically, write_json, write_text
+from ilora_core.run.folder import Run, open_folder, release, write_config
+from ilora_core.run.storage import broadcast_json, write_atomically, write_text
 
 METHODS = {
     "mlm": mlm.main,
@@ -59,7 +59,7 @@ _MODEL_FLAGS = ["micro_batch_tokens", "device", "dtype"]
 TRAINING_FLAGS = [
     "captions", "general", "general_test", "max_captions", "held_out", "max_tokens", "data_seed",
     "epochs", "steps", "eval_every", "batch_size", "warmup", "schedule", "checkpoint_every",
-    "report", "max_probe", *_PROBES, *_MODEL_FLAGS,
+    "report", "max_probe", "encoding", *_PROBES, *_MODEL_FLAGS,
 ]  # fmt: skip
 METHOD_FLAGS = {"mlm_rehearsal": ["rehearsal_share"], "mlm_ewc": ["ewc_weight", "fisher_examples"]}
 _OWN_RATES = {"mlm_adapters": "adapters_lr", "mlm_ilora": "ilora_lr"}
@@ -103,6 +103,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--max-train", type=count, help="training questions per task (default: all)")
     add("--max-test", type=count, help="per task's set, paradigm or relation (default: all)")
     add("--max-pairs", type=count, help="per paradigm of BLiMP, in place of --max-test")
+    add("--max-facts", type=count, help="per relation of LAMA, in place of --max-test")
     add("--rehearsal-share", type=bounded(float, 0, 0.9), help="for mlm_rehearsal")
     add("--ewc-weight", type=bounded(float, 0), help="for mlm_ewc")
     add("--fisher-examples", type=count, help="for mlm_ewc")
@@ -160,7 +161,9 @@ def _train(args: argparse.Namespace, name: str, seed: int) -> dict[str, Any]:
     if name in _OWN_RATES:
         flags["lr"] = getattr(args, _OWN_RATES[name], None) or args.lr
     out = Path(args.out, name, f"seed-{seed}", "train")
-    return run_stage(METHODS[name], out, model=args.model, seed=seed, **flags)
+    return run_stage(
+        METHODS[name], out, model=args.model, revision=args.revision, seed=seed, **flags
+    )
 
 
 def _score(
@@ -169,6 +172,7 @@ def _score(
     """A model's results on each probe and benchmark."""
     folder, results = Path(args.out, name, f"seed-{seed}"), {}
     model = args.model if name == "base" else folder / "train/model"
+    source = {"model": model, "revision": args.revision if name == "base" else None}
     for probe, main in _PROBES.items():
         if data := getattr(args, probe, None):
             sample = [] if probe == "memory_colors" else ["max_test", "data_seed"]
@@ -176,10 +180,12 @@ def _score(
             flags = _given(args, _MODEL_FLAGS + sample)
             if probe == "blimp":
                 flags["max_test"] = args.max_pairs or args.max_test
-            results[probe] = run_stage(main, out, model=model, data=data, **flags)
+            if probe == "lama":
+                flags["max_test"] = args.max_facts or args.max_test
+            results[probe] = run_stage(main, out, data=data, **source, **flags)
     for suite, names in tasks.items():
         flags = _given(args, BENCHMARK_FLAGS) | {"epochs": args.task_epochs, "lr": args.task_lr}
-        flags |= {"model": model, "data": getattr(args, suite), "tasks": names}
+        flags |= source | {"data": getattr(args, suite), "tasks": names}
         results[suite] = run_stage(BENCHMARKS[suite].main, folder / suite, seed=seed, **flags)
     return results
 
@@ -263,7 +269,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         guarded_by_stages = {flag for flags in METHOD_FLAGS.values() for flag in flags}
         free = guarded_by_stages | {*_OWN_RATES.values(), "methods", "tasks", "seeds"}
         run = open_folder(vars(args), digests, free)
-        write_json(run.folder / "config.json", run.config)
+        write_config(run)
         records = run_stages(located, tasks)
     _report(args, run, records)
 

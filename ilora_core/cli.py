@@ -97,6 +97,10 @@ def loading(what: str, fix: str = _MODEL_FIX) -> Iterator[None]:
         raise InputError(f"cannot load {what}: {cause}; {fix}") from None
 
 
+# An underscore within a word, as in zero_shot, is no markup.
+_MARKUP = re.compile(r"[|*<\[`\\$~]|&(?=\S)|(?<![^\W_])_|_(?![^\W_])")
+
+
 def table_lines(
     rows: Sequence[Sequence[str]], markdown: bool = False, labels: int = 1
 ) -> list[str]:
@@ -105,7 +109,7 @@ def table_lines(
     In Markdown the first row is the header, and no cell's text is taken for markup.
     """
     if markdown:
-        rows = [[re.sub(r"([|*<\[`\\])", r"\\\1", " ".join(c.split())) for c in r] for r in rows]
+        rows = [[_MARKUP.sub(r"\\\g<0>", " ".join(cell.split())) for cell in row] for row in rows]
         rows = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     if markdown:
@@ -134,3 +138,26 @@ def run_command(main: Callable[[], object], afterwards: str) -> None:
         sys.exit(f"error: {error}; {afterwards}")
     except MemoryError:
         sys.exit(f"error: out of memory; {afterwards}")
+
+
+def choose(flags: Flags, **defaults: object) -> None:
+    """Give each of these flags its default unless it has a value, and note which ones that was."""
+    for name, value in defaults.items():
+        if flags[name] is None and value is not None:
+            flags[name] = value
+            flags["chosen"] = sorted({*flags["chosen"], name})
+
+
+def as_typed(flags: Flags) -> str:
+    """Flags as a command line has them."""
+    words = []
+    for name, value in flags.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            words.append(f"--{flag}" if value else f"--no-{flag}")
+        elif isinstance(value, list):
+            separator = "," if isinstance(value[0], int) else " "
+            words.append(f"--{flag} {separator.join(map(str, value))}")
+        else:
+            words.append(f"--{flag} {value}")
+    return " ".join(words)

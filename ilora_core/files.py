@@ -10,6 +10,26 @@ from pathlib import Path
 
 from ilora_core.cli import InputError
 
+_UMASK = os.umask(0o022)  # the only way to read it is to set it
+os.umask(_UMASK)
+
+
+@contextmanager
+def new_folder(out: Path) -> Iterator[None]:
+    """Keep other commands out of --out, which must be new or empty, while this one fills it."""
+    is_new = not out.exists()
+    if is_new or out.is_dir():
+        out.mkdir(parents=True, exist_ok=True)
+        lock(out)
+    try:
+        if not out.is_dir() or any(out.iterdir()):
+            raise InputError(f"--out {out} is not an empty folder; choose a new one")
+        yield
+    finally:
+        unlock(out)
+        if is_new and not any(out.iterdir()):
+            out.rmdir()
+
 
 @contextmanager
 def draft_of(path: Path) -> Iterator[Path]:
@@ -21,6 +41,7 @@ def draft_of(path: Path) -> Iterator[Path]:
     try:
         yield draft
         for file in filter(Path.is_file, [draft, *draft.rglob("*")]):
+            file.chmod(0o666 & ~_UMASK)  # safetensors lets only the owner read its files
             with file.open("rb+") as handle:
                 os.fsync(handle.fileno())
         if draft.is_dir() and path.is_dir() and not any(path.iterdir()):
@@ -54,7 +75,7 @@ def lock(folder: Path) -> None:
         except BlockingIOError:
             unlock(folder)
             fix = "wait for it, or choose another --out"
-            raise InputError(f"another run is writing to {folder}; {fix}") from None
+            raise InputError(f"another command is writing to {folder}; {fix}") from None
         except OSError:
             pass  # some network file systems have no locks
 

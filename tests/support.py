@@ -212,7 +212,7 @@ def parse(*argv):
     parser = data_prep.FlagParser()
     data_prep.add_flags(parser)
     causal_lm.add_flags(parser)
-    parser.set_defaults(max_answer_tokens=8, micro_batch_tokens=2048)
+    parser.set_defaults(max_prompt_tokens=512, max_answer_tokens=8, micro_batch_tokens=2048)
     return parser.parse_args([str(word) for word in argv])
 
 

@@ -22,7 +22,12 @@ def made_up(tmp_path):
         stages = ["all"] if method == "mtl" else list(tasks)
         R, zero = R or random.uniform(0, 100, (len(stages), 2)).tolist(), [0] * len(tasks)
         config = dict.fromkeys(runs.DATA_FLAGS) | {"format": 1, "method": method, "seed": seed}
-        config |= {"lora_rank": 8, "tasks": tasks, "digests": {"a/train": digest}} | flags
+        config |= {
+            "data": None,
+            "lora_rank": 8,
+            "tasks": tasks,
+            "digests": {"a/train": digest},
+        } | flags
         found = {
             "tasks": tasks,
             "metrics": ["exact"] * len(tasks),

@@ -188,9 +188,6 @@ def test_the_advice_for_an_unclear_row_works(tmp_path, row, answer):
 
 def test_one_file_is_one_task_with_a_tenth_held_out(tmp_path):
     path = write_rows(tmp_path / "v1.2.jsonl", toy_rows("copy", 40))
-    with pytest.raises(InputError) as refusal:
-        tasks(tmp_path)
-    assert advice(str(refusal.value)) == ["--data", str(path)]
     (task,) = tasks(path, "--tasks", "v1.2:edit")
     assert (task.name, task.metric, len(task.train), len(task.test)) == ("v1.2", "edit", 36, 4)
 
@@ -292,12 +289,14 @@ def test_epochs_are_one_number_or_one_a_task(toy_data):
 
 def test_a_run_that_passed_over_a_field_still_knows_its_file(tmp_path, capsys):
     def is_known(reader):
-        today = tasks(tmp_path)[0].digests["t/train"]
+        today = tasks(tmp_path, reader=1)[0].digests["t/train"]
         return is_same_content("t/train", today, stored | {"reader": reader}, settings)
 
     rows, settings = toy_rows("copy", 20), vars(parse("--data", tmp_path))
     write_rows(tmp_path / "t/train.jsonl", rows)
-    stored = {"digests": tasks(tmp_path)[0].digests}  # as if the system prompt were not there
+    stored = {
+        "digests": tasks(tmp_path, reader=1)[0].digests
+    }  # as if the system prompt were not there
     write_rows(tmp_path / "t/train.jsonl", [row | {"system": "Be brief."} for row in rows])
     assert is_known(reader=1) and "now read differently" in capsys.readouterr().err
     assert not is_known(reader=2)

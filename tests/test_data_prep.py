@@ -162,13 +162,6 @@ def test_a_hold_out_shares_no_prompt_with_train_and_never_reads_test(tmp_path):
     assert not set(task.train) & set(task.test)
 
 
-def test_overlap_is_reported(tmp_path, capsys):
-    write_rows(tmp_path / "t/train.jsonl", toy_rows("copy", 5))
-    write_rows(tmp_path / "t/test.jsonl", toy_rows("copy", 8)[3:])
-    data_prep.read_tasks(parse("--data", tmp_path))
-    assert "2 of 5 test prompts are also in train" in capsys.readouterr().err
-
-
 def test_the_demo_has_no_word_list_in_two_splits_and_says_it_is_generated(capsys):
     homes = {}
     for splits in demo_stream().values():
@@ -186,7 +179,7 @@ def test_the_written_demo_is_the_demo_and_overwrites_nothing(tmp_path):
     assert data_prep.read_tasks(
         parse("--data", tmp_path, "--tasks", *names)
     ) == data_prep.read_tasks(parse())
-    with pytest.raises(InputError, match="not empty"):
+    with pytest.raises(InputError, match="not an empty"):
         data_prep.main(["demo", "--out", str(tmp_path)])
 
 
@@ -319,7 +312,7 @@ def test_check_counts_what_is_there(tmp_path, capsys):
         "answer_characters": {"min": 1, "median": 1, "max": 1},
         "repeats": {"train": 1, "test": 0, "eval": 0},
         "overlap_with_train": {"test": 1, "eval": 0},
-        "examples": rows[:2],
+        "examples": rows[1:3],
     }
 
 

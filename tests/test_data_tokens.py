@@ -266,12 +266,6 @@ def test_a_text_alone_gets_the_prompt_that_a_run_gives_it(tokenized, template):
     assert prompts == [list(example.prompt_ids)]
 
 
-def test_a_model_with_a_template_is_told_of_the_flag(capsys):
-    for template in (None, TEMPLATES["plain"]):
-        data_prep.tokenize([], templated(template), parse())
-        assert ("pass --chat-template" in capsys.readouterr().err) == bool(template)
-
-
 def test_training_draws_one_reference_by_the_data_seed():
     examples = [Example(str(n), "a", references=("a", "b", "c")) for n in range(30)]
 

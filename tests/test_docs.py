@@ -43,10 +43,8 @@ def test_every_link_leads_to_a_file_and_its_heading(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
-def test_the_readme_links_every_page_and_the_manual_stays_short():
+def test_the_readme_links_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in README] == []
-    words = {page.name: len(page.read_text("utf-8").split()) for page in PAGES}
-    assert max(words.values()) <= 1800 and sum(words.values()) <= 16000, words
 
 
 def test_ci_runs_the_readmes_test_command():

@@ -25,7 +25,9 @@ FAST = {"bert": True, "roberta": True, "distilbert": True, "albert": True, "debe
 
 
 def load(folder, **options):
-    return encoder.load_model(Namespace(model=str(folder), dtype="float32", device=None), **options)
+    return encoder.load_model(
+        Namespace(model=str(folder), revision=None, dtype="float32", device=None), **options
+    )
 
 
 def batch():
@@ -101,7 +103,7 @@ def check_on_the_stand_in(folder, out):
 
     stand_in.install()
     on_cpu, there = (
-        encoder.load_model(Namespace(model=folder, dtype="float32", device=name))
+        encoder.load_model(Namespace(model=folder, revision=None, dtype="float32", device=name))
         for name in ("cpu", "gpu:0")
     )
     stand_in.counts.clear()
@@ -149,6 +151,6 @@ def test_no_load_lets_transformers_fetch_kernels(tiny_bert, tmp_path, monkeypatc
 
 def test_a_causal_model_or_too_long_a_text_is_refused(tiny_model, tiny_bert):
     with pytest.raises(InputError, match="no BERT-like encoder"):
-        encoder.load_tokenizer(Namespace(model=str(tiny_model)), 128)
+        encoder.load_tokenizer(Namespace(model=str(tiny_model), revision=None), 128)
     with pytest.raises(InputError, match="--max-tokens 520"):
-        encoder.load_tokenizer(Namespace(model=str(tiny_bert)), 600)
+        encoder.load_tokenizer(Namespace(model=str(tiny_bert), revision=None), 600)

@@ -169,7 +169,7 @@ def test_forgetting_is_the_best_earlier_score_minus_the_last():
 
 def test_a_run_is_not_scored_on_another_base_model(trained, tiny_model, tmp_path, capsys):
     run, other = trained("seq"), make_model("llama", tmp_path / "other")
-    with pytest.raises(InputError, match="other is not the base model that .* used"):
+    with pytest.raises(InputError, match="other is not the base model that .* was trained on"):
         eval.main(["run", str(run), "--model", str(other)])
     capsys.readouterr()
     moved = shutil.copytree(tiny_model, tmp_path / "moved")

@@ -20,6 +20,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokeni
 
 import export
 from data_prep import InputError
+from ilora_core.files import new_folder
 
 IDS = torch.tensor([[0, 70, 71, 72, 40, 41]])
 TEMPLATE = (
@@ -133,10 +134,20 @@ def test_an_outside_adapter_gives_pefts_logits(config, tmp_path):
     torch.testing.assert_close(merged(IDS).logits, model(IDS).logits, rtol=0, atol=1e-4)
 
 
-def test_an_adapter_of_another_base_is_merged_with_a_warning(trained, tmp_path, capsys):
+def test_an_adapter_is_merged_into_its_own_base_alone(trained, tiny_model, tmp_path):
     adapter = shutil.copytree(trained("seq", *GRADED) / "adapters/1-copy", tmp_path / "adapter")
-    exported(adapter, tmp_path / "out", "--model", make_model("llama", tmp_path / "other"))
-    assert "was trained on" in capsys.readouterr().err
+    with pytest.raises(InputError, match="other is not the base model"):
+        exported(adapter, tmp_path / "out", "--model", make_model("llama", tmp_path / "other"))
+    exported(adapter, tmp_path / "out", "--model", shutil.copytree(tiny_model, tmp_path / "moved"))
+    modes = {path.stat().st_mode for path in (tmp_path / "out").iterdir()}
+    (tmp_path / "usual").touch()
+    assert modes == {(tmp_path / "usual").stat().st_mode}
+
+
+def test_a_second_export_to_the_same_folder_is_refused(trained, tmp_path):
+    with new_folder(tmp_path / "out"):
+        done = run_script(ROOT / "export.py", trained("seq"), "--out", tmp_path / "out")
+    assert "another command is writing" in done.stderr and not (tmp_path / "out").exists()
 
 
 def test_a_wrong_merge_is_caught_and_leaves_nothing(trained, tmp_path, monkeypatch):

@@ -27,7 +27,8 @@ PAIRS = [
 def classifier(folder, classes, spans=0):
     torch.manual_seed(0)
     base = encoder.load_model(
-        Namespace(model=str(folder), dtype="float32", device=None), with_vocabulary_head=False
+        Namespace(model=str(folder), revision=None, dtype="float32", device=None),
+        with_vocabulary_head=False,
     )
     return finetune.Classifier(base, classes, spans).eval()
 

@@ -91,7 +91,7 @@ def test_a_chat_run_and_its_base_are_asked_through_the_template(trained, files, 
     )
     tokenizer.save_pretrained(folder)
     words = ["seq", "--model", folder, "--tasks", "copy"]
-    plain, chat = trained(*words), trained(*words, "--chat-template")
+    plain, chat = trained(*words, "--no-chat-template"), trained(*words, "--chat-template")
     rows = scored(tmp_path / "out", files, "--max-test", 1, "--", plain, chat)
     assert [row["label"] for row in rows[:2]] == ["base", "base, chat template"]
     question = "Question: Dry it\nAnswer:"

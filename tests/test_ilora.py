@@ -1,6 +1,7 @@
 """Algorithm 1 against a plain loop of Hugging Face and PEFT calls, and its limits."""
 
 import copy
+import itertools
 import math
 
 import pytest
@@ -23,7 +24,7 @@ from support import (
 )
 from transformers import AutoModelForCausalLM
 
-from data_prep import batch_at, draw, draw_fraction
+from data_prep import InputError, batch_at, draw, draw_fraction
 
 
 def algorithm_1(model_folder, tasks, gamma, beta, every, recall):
@@ -32,6 +33,7 @@ def algorithm_1(model_folder, tasks, gamma, beta, every, recall):
     torch.manual_seed(0)
     fast = get_peft_model(base, LoraConfig(r=2, lora_alpha=16, target_modules=["q_proj", "v_proj"]))
     slow, memory, k, log = copy.deepcopy(fast), [], 0, []
+    updates = itertools.count(1)
     for t, task in enumerate(tasks):
         optimizer = torch.optim.AdamW(trainable(fast), weight_decay=0)
         steps = 2 * math.ceil(len(task.train + memory) / 5)
@@ -48,7 +50,7 @@ def algorithm_1(model_folder, tasks, gamma, beta, every, recall):
             optimizer.param_groups[0]["lr"] = 2e-3 * min(1, (step + 1) / round(0.2 * steps))
             optimizer.step()
             if (k + 1) % every == 0:
-                b = min(1 - 1 / (k + 1), beta)
+                b = min(1 - 1 / next(updates), beta)
                 for long_term, working in zip(trainable(slow), trainable(fast), strict=True):
                     long_term.data = b * long_term.data + (1 - b) * working.data
             k += 1
@@ -125,3 +127,16 @@ def test_the_preset_is_the_papers_setting_and_a_flag_wins(tmp_path):
     assert (args.max_train, args.max_test, args.max_prompt_tokens) == (5000, 500, 1024)
     order = "C-STANCE FOMC MeetingBank ScienceQA NumGLUE-cm 20Minuten MedMCQA JEC-QA"
     assert " ".join(args.tasks) == order
+
+
+def test_the_slow_learners_first_update_leaves_nothing_of_the_untrained_start(trained):
+    weights = state(trained("ilora", "--tasks", "copy", "--slow-every", 4))  # of its four steps
+    assert weights["slow"].equal(weights["theta"])
+
+
+@pytest.mark.parametrize(
+    ("name", "flag"), [("ilora", "--slow-every"), ("self_replay", "--kl-every")]
+)
+def test_an_interval_that_a_task_never_reaches_is_refused(trained, name, flag):
+    with pytest.raises(InputError, match=f"{flag} 5 is more than the 4 steps of copy"):
+        trained(name, flag, 5)

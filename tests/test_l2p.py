@@ -91,7 +91,7 @@ def test_diversify_gives_the_second_task_prompts_that_the_first_did_not_take(tra
         assert counts["copy"].sum() == counts["count"].sum() == 3 * 16 * 3
         return counts["count"][counts["copy"] > 0].sum() / counts["count"].sum()
 
-    assert shared_choices("--diversify") < 0.1 and shared_choices() > 0.5
+    assert shared_choices() < 0.1 and shared_choices("--no-diversify") > 0.5
 
 
 def test_taking_more_prompts_than_there_are_is_refused(tmp_path):

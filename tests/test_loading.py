@@ -3,6 +3,7 @@
 import copy
 import runpy
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -32,7 +33,8 @@ import causal_lm
 import data_prep
 import eval
 from data_prep import Example, InputError
-from ilora_core.model.checks import check_end_token
+from ilora_core.model.checks import is_trained_token
+from ilora_core.model.loading import read_head
 
 BATCH = [Example("", "", prompt_ids=(0, 70, 71, 72), answer_ids=(70, 1))]
 CHATML = (
@@ -85,7 +87,7 @@ def test_no_load_fetches_kernels_or_reads_an_adapter_onto_a_gpu(trained, tiny_mo
 
 def test_loading_leaves_the_flags_alone(trained, tiny_model):
     whole = trained("seq", "--lora-rank", 0) / "adapters/1-copy"
-    args = parse("--model", tiny_model)
+    args = parse("--model", tiny_model, "--lr", 1)
     args.micro_batch_tokens = None
     before = copy.copy(args)
     causal_lm.load_base_model(args, [])
@@ -293,14 +295,24 @@ def test_an_adapter_with_added_tokens_trains_and_is_saved_whole(
     assert len(causal_lm.load_tokenizer(args, saved)) == 265
 
 
-def test_an_adapter_of_another_base_is_remarked_on(tiny_model, tmp_path, capsys, monkeypatch):
-    monkeypatch.chdir(tiny_model.parent)
-    save_lora(stock(tiny_model.name), tmp_path / "adapter")
+def test_an_adapter_of_another_base_is_refused_and_a_moved_base_is_not(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    load(tiny_model, "--init-adapter", "adapter")
-    assert "was trained on" not in capsys.readouterr().err
-    load(make_model("llama", tmp_path / "other"), "--init-adapter", "adapter")
-    assert f"was trained on {tiny_model.name};" in capsys.readouterr().err
+    save_lora(stock(make_model("llama", Path("base"))), tmp_path / "adapter")
+    monkeypatch.chdir(tmp_path / "adapter")  # where the relative path to its base is wrong
+    with pytest.raises(InputError, match="other is not the base model .* pass --model .*base,"):
+        load(make_model("llama", tmp_path / "other", speaks="a"), "--init-adapter", ".")
+    moved = (tmp_path / "base").rename(tmp_path / "moved")
+    assert isinstance(load(moved, "--init-adapter", "."), PeftModel)
+
+
+def test_an_adapter_of_a_hub_model_needs_a_model_of_that_name(tiny_model, tmp_path):
+    model = stock(tiny_model)
+    model.name_or_path = "someone/Model-7B"
+    save_lora(model, tmp_path / "adapter")
+    with pytest.raises(InputError, match="name its folder Model-7B"):
+        load(tiny_model, "--init-adapter", tmp_path / "adapter")
+    named = shutil.copytree(tiny_model, tmp_path / "model-7b")
+    assert isinstance(load(named, "--init-adapter", tmp_path / "adapter"), PeftModel)
 
 
 def test_a_randomised_pissa_adapter_is_remarked_on_and_loads_alike(tiny_model, tmp_path, capsys):
@@ -343,11 +355,10 @@ def test_an_untrained_end_of_turn_token_is_remarked_on(fault, tmp_path, capsys):
 
 
 @pytest.mark.network
-def test_smollm2s_end_of_turn_is_untrained_in_the_base_model_alone(capsys):
-    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+def test_smollm2s_end_of_turn_is_untrained_in_the_base_model_alone():
+    end = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").eos_token_id
     for name in ("HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"):
-        check_end_token(stock(name).lm_head.weight, tokenizer, name)
-        assert ("untrained" in capsys.readouterr().err) == name.endswith("135M")
+        assert is_trained_token(read_head(name, None), end) == name.endswith("Instruct")
 
 
 @pytest.mark.network

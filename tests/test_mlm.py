@@ -131,7 +131,9 @@ def test_the_control_spends_mlms_steps_and_tokens_on_general_training_text(
 def test_fisher_is_a_loop_over_single_texts(tiny_bert, stock):
     start_processes()
     model, examples = (
-        encoder.load_model(Namespace(model=str(tiny_bert), dtype="float32", device=None)),
+        encoder.load_model(
+            Namespace(model=str(tiny_bert), revision=None, dtype="float32", device=None)
+        ),
         mask(demo.general_text()[:9], (0,)),
     )
     _, grad = training.flatten_trainable(model.parameters())
@@ -210,7 +212,9 @@ def test_steps_keep_the_best_checkpoint_and_the_saved_model_has_its_losses(train
     best = min(read_lines(run / "log.jsonl"), key=lambda line: line["captions_loss"])
     assert results(run)["kept_step"] == best["step"] + 1 < 12
     if name == "mlm_adapters":
-        model = encoder.load_model(Namespace(model=str(run), dtype="float32", device=None))
+        model = encoder.load_model(
+            Namespace(model=str(run), revision=None, dtype="float32", device=None)
+        )
     else:
         model = AutoModelForMaskedLM.from_pretrained(run / "model")
     for kind, texts in {"captions": CAPTIONS, "general": GENERAL}.items():
@@ -282,7 +286,9 @@ def test_mixed_precision_follows_float32_and_saves_float32(trained, dtype, toler
 def test_float16_keeps_a_gradient_that_would_round_to_zero(tiny_bert):
     gradients = []
     for dtype in ("float32", "float16"):
-        model = encoder.load_model(Namespace(model=str(tiny_bert), dtype=dtype, device=None))
+        model = encoder.load_model(
+            Namespace(model=str(tiny_bert), revision=None, dtype=dtype, device=None)
+        )
         _, grad = training.flatten_trainable(model.parameters())
         backward = training.backward_into(grad, model, 4096)
         backward(partial(encoder.masked_loss, model), mask(demo.captions()[:9], (0,)), 10**7)

@@ -170,7 +170,7 @@ def test_a_second_run_in_a_busy_folder_is_refused(flags, tmp_path):
     lock(tmp_path)
     done = run_script(script_path("seq"), *flags, "--out", tmp_path)
     unlock(tmp_path)
-    assert done.returncode == 1 and "another run is writing" in done.stderr
+    assert done.returncode == 1 and "another command is writing" in done.stderr
 
 
 def test_two_processes_report_bad_input_once(flags, tmp_path):

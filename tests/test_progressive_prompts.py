@@ -55,10 +55,10 @@ def test_the_base_model_keeps_its_bits(flags, tiny_model, tmp_path, monkeypatch)
 
 
 def test_a_lora_alongside_trains_at_its_own_rate_as_in_a_plain_loop(trained, flags, tiny_model):
-    settings = (KNOWN[0], "--with-lora", "--tasks", "copy")
+    settings = (KNOWN[0], "--with-lora", "--tasks", "copy", "--lr", 0.03)
     run, start = trained(*settings), prompts(trained(*settings, "--lr", 0))[0].requires_grad_()
     model, examples = fresh_lora(tiny_model), tokenized_tasks(*flags)[0].train
-    groups = [{"params": [start], "lr": 0.03}, {"params": trainable(model), "lr": 0.07 * 0.03}]
+    groups = [{"params": [start], "lr": 0.03}, {"params": trainable(model), "lr": 2e-3}]
     optimizer = torch.optim.AdamW(groups, weight_decay=0)
     for step in range(4):
         optimizer.zero_grad()

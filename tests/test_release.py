@@ -238,8 +238,8 @@ def test_a_stored_run_and_a_new_one_are_two_seeds_of_one_row(stored, release, tm
     assert json.loads((tmp_path / "tables/compare.json").read_bytes())["runs"] == {"ilora": runs}
 
 
-# The runs on one file rest on defaults, which a later version may choose otherwise.
-ON_DEFAULTS = ("chats", "no-template", "workbook", "bert-photos")
+# These runs rest on defaults, which a later version may choose otherwise.
+ON_DEFAULTS = ("chats", "no-template", "workbook", "bert-photos", "patience")
 
 
 @pytest.mark.parametrize(

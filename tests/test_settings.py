@@ -26,13 +26,14 @@ import eval
 from data_prep import InputError
 from ilora_core.cli import FlagParser
 from ilora_core.data.examples import Example, Task
+from ilora_core.run.script import SHIPPED, file_digest
 from ilora_core.run.storage import write_json
 
 
 def copy_without(run, folder, *keys):
     shutil.copytree(run, folder)
     config = json.loads((folder / "config.json").read_text())
-    config["format"] = 1
+    config |= {"format": 1, "data": config["data"][0]}
     write_json(folder / "config.json", {k: v for k, v in config.items() if k not in keys})
     return str(folder)
 
@@ -69,15 +70,26 @@ def test_a_resume_keeps_the_metric_that_a_task_was_given(trained):
     assert script("seq").main(["--out", str(run), "--tasks", "copy"])["metrics"] == ["edit"]
 
 
-def test_a_finished_run_says_when_it_came_from_other_code(flags, tmp_path, capsys):
-    path = Path(shutil.copy(script_path("seq"), tmp_path))
-    argv = [*flags, "--tasks", "copy", "--out", str(tmp_path / "run")]
-    for _ in range(2):
-        runpy.run_path(str(path))["main"](argv)
-    assert "other code" not in capsys.readouterr().err
-    path.write_text(path.read_text("utf-8").replace("weight_decay=0", "weight_decay=1"), "utf-8")
-    runpy.run_path(str(path))["main"](argv)
-    assert "its results came from other code" in capsys.readouterr().err
+def test_an_edited_script_never_reports_the_old_run(flags, tmp_path, monkeypatch):
+    def run(*extra):
+        return runpy.run_path("mine.py")["main"]([*flags, "--tasks", "copy:edit", *extra])
+
+    monkeypatch.chdir(tmp_path)
+    path = Path(shutil.copy(script_path("seq"), "mine.py"))
+    assert run() == run() and run()["method"] == "mine"
+    (first,) = Path("runs").glob("mine-*")
+    path.write_text(path.read_text("utf-8").replace("weight_decay=0", "weight_decay=9"), "utf-8")
+    with pytest.raises(InputError, match="from before this script was edited"):
+        run("--out", str(first))
+    assert run() == run()
+    (second,) = set(Path("runs").iterdir()) - {first}
+    assert file_bytes(first, "adapters/**/*") != file_bytes(second, "adapters/**/*")
+
+
+def test_the_list_of_shipped_scripts_is_up_to_date():
+    stale = [n for n, digest in SHIPPED.items() if file_digest(Path(script_path(n))) != digest]
+    command = "sha256sum ilora.py baselines/*.py bert_forgetting/[a-z]*.py"
+    assert not stale and "ilora" in SHIPPED, f"run: {command} > ilora_core/run/shipped.sha256"
 
 
 def test_a_preset_gives_its_order_and_settings_and_a_flag_wins(tmp_path):
@@ -104,8 +116,6 @@ def test_epochs_by_task_hold_through_continuing_and_resuming(trained, new, tmp_p
     whole = trained("seq", "--tasks", "reverse", "copy", "count", "--epochs", "3,1,2")
     first = trained("seq", "--tasks", "reverse", "copy", "--epochs", "3,1")
     argv = ["--continue-from", str(first), "--out", str(tmp_path)]
-    with pytest.raises(InputError, match="pass --epochs 3,1,N"):
-        script("seq").main([*argv, "--tasks", "count"])
     script("seq").main([*argv, *new.split()])
     (tmp_path / "results.json").unlink()
     script("seq").main([*argv, *new.split()])
@@ -144,13 +154,14 @@ def test_only_a_run_of_the_first_reader_accepts_what_it_passed_over(flags, tmp_p
     run, data = tmp_path / "run", tmp_path / "data"
     for name in ("a", "b"):
         write_rows(data / name / "train.jsonl", toy_rows("copy", 9))
+        write_rows(data / name / "test.jsonl", toy_rows("count", 2))
     script("seq").main([*flags, "--data", str(data), "--tasks", "a", "--out", str(run)])
     write_rows(data / "a/train.jsonl", [row | {"system": "Copy."} for row in toy_rows("copy", 9)])
     with pytest.raises(InputError, match="the content of a/t.* differs"):
         script("seq").main(["--out", str(run)])
 
     config = json.loads((run / "config.json").read_text())
-    write_json(run / "config.json", config | {"format": 1})  # the first release gave these digests
+    write_json(run / "config.json", config | {"format": 1, "data": str(data)})
     more = ["--continue-from", str(run), "--tasks", "b", "--out", str(tmp_path / "more")]
     script("seq").main(more)
     assert "now read differently" in capsys.readouterr().err
@@ -168,7 +179,7 @@ def test_a_flag_is_typed_however_it_is_spelled():
     parser = data_prep.FlagParser()
     data_prep.add_flags(parser)
     flags, typed = parser.parse_flags(["--seed=0", "--batch-size", "8", "--data=--epochs"])
-    assert typed == {"seed": 0, "batch_size": 8, "data": "--epochs"} and flags["split"] == "test"
+    assert typed == {"seed": 0, "batch_size": 8, "data": ["--epochs"]} and flags["split"] == "test"
 
 
 def test_a_resume_notices_a_turns_weight_and_another_chat_template(tmp_path):

@@ -9,6 +9,7 @@ from support import SCRIPTS, TRAINING_SCRIPTS, script_path
 # The skeleton's lines that a method may finish in its own way.
 OPEN_ENDED = (
     "return eval.parse_flags(parser, ",
+    "tasks = data_prep.tokenize(tasks, tokenizer, args",
     "model = causal_lm.load_base_model(args, tasks",
     "theta, grad = causal_lm.flatten_trainable(",
     "return answer_loss(model, ",
@@ -18,16 +19,18 @@ OPEN_ENDED = (
     "eval.save_learner(run, t + 1, task.name, ",
     "return eval.finish(run, tasks, ",
 )
+SCORED = ("mean_loss, cross_entropy", "mean_loss, loss_as_scored")
 REPLAY = (
     "pool = task.train",
     "pool = data_prep.with_replay(task.train, memory, args.replay_share)",
 )
 # Where a script departs further: the skeleton's text, and its own.
 DEPARTURES = {
-    "l2p": ("mean_loss, cross_entropy", "mean_loss, loss_as_scored"),
-    "er": REPLAY,
-    "ilora": REPLAY,
-    "per_task": ("(args.seed, t)", "(args.seed, 0)"),
+    "l2p": [SCORED],
+    "surprise_replay": [SCORED],
+    "er": [REPLAY],
+    "ilora": [REPLAY, SCORED],
+    "per_task": [("(args.seed, t)", "(args.seed, 0)")],
 }
 
 
@@ -57,8 +60,10 @@ def first_missing(skeleton, text):
 
 @pytest.mark.parametrize("name", TRAINING_SCRIPTS)
 def test_a_script_has_every_line_of_seq_in_order(name):
-    skeleton = lines(source("seq").replace(*DEPARTURES.get(name, ("", ""))))
-    assert first_missing(skeleton, source(name)) is None
+    skeleton = source("seq")
+    for departure in DEPARTURES.get(name, []):
+        skeleton = skeleton.replace(*departure)
+    assert first_missing(lines(skeleton), source(name)) is None
 
 
 def test_zero_shot_is_seq_with_lines_left_out():
@@ -68,7 +73,7 @@ def test_zero_shot_is_seq_with_lines_left_out():
 
 
 def test_ilora_has_every_line_of_er_in_order():
-    skeleton = [line for line in lines(source("er")) if not line.startswith("paper = ")]
+    skeleton = [line for line in lines(source("er").replace(*SCORED)) if "paper = " not in line]
     assert first_missing(skeleton, source("ilora")) is None
 
 

@@ -15,6 +15,7 @@ from support import (
     lora_model,
     make_model,
     make_tokenizer,
+    parse,
     predictions,
     read_lines,
     results,
@@ -24,7 +25,9 @@ from support import (
     stock_loss,
     stock_text,
     tokenized_tasks,
+    toy_rows,
     trainable,
+    write_rows,
 )
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -103,9 +106,9 @@ def test_continuing_twice_needs_only_the_new_names_and_outlives_the_old_runs(tra
 @pytest.mark.parametrize(
     ("name", "source", "extra", "message"),
     [
-        ("er", "er", "", "pass --tasks copy:exact count:exact and then new ones"),
-        ("er", "er", "--tasks count copy reverse", "and then new ones"),
-        ("er", "er", "--tasks reverse --epochs 2", "--epochs is 1 there, not 2"),
+        ("er", "er", "", "give a new task after copy:exact count:exact"),
+        ("er", "er", "--tasks count copy reverse", "give a new task"),
+        ("er", "er", "--tasks reverse --seed 2", "--seed is 0 there, not 2"),
         ("seq", "er", "--tasks reverse", "gives a run of er"),
         ("mtl", "mtl", "--tasks reverse", "learns no task in turn"),
     ],
@@ -165,6 +168,7 @@ def test_an_adapter_with_a_head_of_its_own_trains_in_float32(flags, tiny_model, 
 
 def test_an_adapter_that_does_not_fit_is_refused(flags, tiny_model, tmp_path):
     other = foreign_adapter(make_model("qwen3", tmp_path / "qwen"), tmp_path / "other")
+    shutil.rmtree(tmp_path / "qwen")  # so that only its weights can tell
     for adapter in (other, tiny_model):
         with pytest.raises(InputError, match=f"cannot load .*adapter {adapter}"):
             run("ilora", tmp_path / "run", *flags, "--init-adapter", adapter)
@@ -179,3 +183,33 @@ def test_the_page_ends_by_loading_the_result(trained, tiny_model, capsys):
     exec(re.sub(r"runs/[\w/-]+", str(adapter), code), scope := {})
     expected = flat(lora_model(tiny_model, adapter).parameters())
     assert torch.equal(flat(scope["model"].parameters()), expected)
+
+
+@pytest.mark.parametrize("april", ["april.jsonl", "april/march.jsonl"])
+def test_next_months_file_alone_continues_a_run_as_both_files_in_one_go(
+    tiny_model, april, tmp_path
+):
+    march = write_rows(tmp_path / "march.jsonl", toy_rows("copy", 12))
+    april = write_rows(tmp_path / april, toy_rows("count", 20))
+    quick = ["--model", tiny_model, "--max-answer-tokens", 4, "--epochs", 1]
+    run("ilora", tmp_path / "whole", *quick, "--data", march, april)
+    run("ilora", tmp_path / "first", *quick, "--data", march)
+    for _ in range(2):  # the same command again finds its run
+        run("ilora", tmp_path / "second", "--continue-from", tmp_path / "first", "--data", april)
+    adapters = [file_bytes(tmp_path / n, "adapters/**/*") for n in ("whole", "second")]
+    assert adapters[0] == adapters[1] and len(list(tmp_path.glob("second/adapters/*"))) == 2
+
+
+def test_a_folder_of_files_is_tasks_in_turn_and_a_test_file_is_never_one(tmp_path):
+    def names(*paths):
+        return [task.name for task in data_prep.read_tasks(parse("--data", *paths))]
+
+    for name, kind in {"week-10": "copy", "week-2": "count"}.items():
+        write_rows(tmp_path / f"weeks/{name}.jsonl", toy_rows(kind, 9))
+    assert names(tmp_path / "weeks") == ["week-2", "week-10"]
+    files = [
+        write_rows(tmp_path / f"one/{s}.jsonl", toy_rows("copy", 9)) for s in ("train", "test")
+    ]
+    assert names(tmp_path / "one") == ["one"]
+    with pytest.raises(InputError, match="test.jsonl would be trained on"):
+        names(*files)

@@ -25,12 +25,13 @@ from ilora_core.run.folder import open_folder
 from ilora_core.run.report import draw_losses
 
 # With 14 examples to learn from, the validation loss soon stops falling.
-EARLY = ("--tasks", "copy", "count", "--epochs", "6", "--lr", "0.02", "--warmup", "0")
+EARLY = ("--tasks", "copy", "count", "--epochs", "6", "--lr", "0.1", "--warmup", "0")
 EARLY += ("--eval-every", "1", "--patience", "1", "--checkpoint-every", "3")
 
 
 def opened(folder, **flags):
     common = {"method": "own", "model": "none", "report": "none", "checkpoint_every": 1}
+    common |= {"chosen": [], "keeps_best": True}
     run = open_folder({"out": str(folder)} | common | flags, {})
     eval.begin(run)
     return run
@@ -76,14 +77,14 @@ def test_validation_comes_every_n_steps_and_after_the_last(tmp_path):
     assert logged == [None, 8, None, 6, 5]
 
 
-def test_the_validation_loss_is_that_of_plain_transformers(trained, flags, tiny_model):
-    run, args = trained("seq", *EARLY), script("seq").parse_flags([*flags, *EARLY])
+@pytest.mark.parametrize("name", ["seq", "ilora", "surprise_replay"])
+def test_the_saved_learner_has_the_lowest_validation_loss(trained, flags, tiny_model, name):
+    run, args = trained(name, *EARLY, "--epochs", 12), script("seq").parse_flags([*flags, *EARLY])
     tasks = data_prep.tokenize(data_prep.read_tasks(args), causal_lm.load_tokenizer(args), args)
     model, held = lora_model(tiny_model, run / "adapters/2-count"), tasks[1].validation
     expected = sum(stock_loss(model, e).item() for e in held) / data_prep.answer_count(held)
-    last = read_lines(run / "log.jsonl")[-1]
-    assert last["validation_loss"] == pytest.approx(expected, rel=1e-4)
-    assert last["step"] + 1 < data_prep.step_count(tasks[1].train, 5, 6)
+    losses = [x["validation_loss"] for x in read_lines(run / "log.jsonl") if x["task"] == "count"]
+    assert min(losses) == pytest.approx(expected, rel=1e-4) and losses[-1] > 1.001 * expected
     assert not {e.prompt for e in held} & {e.prompt for e in tasks[1].train + tasks[1].test}
 
 

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from support import (
     file_bytes,
@@ -14,8 +15,9 @@ from transformers import AutoModelForCausalLM
 import causal_lm
 
 
+@pytest.mark.parametrize("balanced", ["--balanced-memory", "--no-balanced-memory"])
 def test_it_replays_what_had_the_highest_loss_before_its_task(
-    flags, tiny_model, tmp_path, monkeypatch
+    balanced, flags, tiny_model, tmp_path, monkeypatch
 ):
     seen = []
 
@@ -24,13 +26,16 @@ def test_it_replays_what_had_the_highest_loss_before_its_task(
         return causal_lm.answer_loss(model, batch)
 
     monkeypatch.setattr(script("surprise_replay"), "answer_loss", spy)
-    own = ["--memory-fraction", "0.25", "--beta", "0", "--out", str(tmp_path)]
+    own = ["--memory-fraction", "0.25", "--beta", "0", balanced, "--out", str(tmp_path)]
     script("surprise_replay").main([*flags, *own])
     base = AutoModelForCausalLM.from_pretrained(tiny_model)
     models = base, lora_model(tiny_model, tmp_path / "adapters/1-copy")
     for task, model in zip(tokenized_tasks(*flags), models, strict=False):
         losses = {e: stock_loss(model, e).item() / len(e.answer_ids) for e in task.train}
-        highest = sorted(losses, key=losses.get)[-4:]
+        ranked = sorted(losses, key=losses.get)
+        if balanced == "--balanced-memory":  # the highest of each answer, of which there are five
+            ranked = sorted({e.answer: e for e in ranked}.values(), key=losses.get)
+        highest = ranked[-4:]
         assert {e for e in seen[-24:] if e.task == task.name} == set(highest)
 
 

@@ -23,15 +23,16 @@ def test_a_sweep_grows_without_repeating_a_run_and_averages_orders(trained, flag
     assert acc == fmean(order["acc"][-1] for order in orders)
 
 
-def test_a_sweep_says_which_runs_came_from_an_edited_script(flags, tmp_path, capsys):
+def test_a_sweep_refuses_runs_of_an_edited_script_and_an_open_quote(flags, tmp_path, capsys):
     mine = tmp_path / "mine.py"
     mine.write_bytes(sweep.SCRIPTS["zero_shot"].read_bytes())
     command = [*flags, *GRADED[:2], f"--out={tmp_path}/out", "--seeds=0", f"--methods={mine}"]
     sweep.main(command)
-    assert "other code" not in "".join(capsys.readouterr())
     mine.write_bytes(mine.read_bytes() + b"EDITED = True\n")
-    sweep.main(command)
-    assert "mine.py has changed: 1 of the 1 runs" in capsys.readouterr().out.splitlines()[-1]
+    with pytest.raises(InputError, match="from before this script was edited"):
+        sweep.main(command)
+    with pytest.raises(InputError, match="quotation mark is not closed"):
+        sweep.main([*command, "--methods", "seq '"])
 
 
 @pytest.mark.parametrize("flag", ["--order", "--orders"])

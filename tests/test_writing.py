@@ -32,3 +32,8 @@ def test_a_table_is_aligned_and_its_text_stays_text():
     assert table_lines(rows) == ["task  score", "a|*b    1.0"]
     marked = ["| task   | score |", "| ---    | ---   |", r"| a\|\*b | 1.0   |"]
     assert table_lines(rows, markdown=True) == marked
+
+
+def test_markdown_keeps_dollars_and_underscores_as_text():
+    *_, row = table_lines([["a"], ["$x$ _it_ ~~no~~ &amp; zero_shot"]], markdown=True)
+    assert row == r"| \$x\$ \_it\_ \~\~no\~\~ \&amp; zero_shot |"

@@ -211,7 +211,7 @@ def stock_run(rows: int, argv: list[str]) -> None:
     args = seq.parse_flags(argv)
     tokenizer = causal_lm.load_tokenizer(args)
     tasks = data_prep.tokenize(data_prep.read_tasks(args), tokenizer, args)
-    base = read_weights(args.model, args.dtype, device_map=device())
+    base = read_weights(args.model, args.revision, args.dtype, device_map=device())
     torch.manual_seed(args.seed)
     lora = LoraConfig(
         r=args.lora_rank,

@@ -75,7 +75,7 @@ def read_runs(folders: Sequence[Path], unlabelled: Set[str] = frozenset()) -> li
         if any(folder.samefile(run.folder) for run in runs):
             raise InputError(f"{folder} is given twice; name each run once")
         runs.append(finished)
-    ignored = FREE_FLAGS | unlabelled | {"versions", "digests"}
+    ignored = FREE_FLAGS | unlabelled | {"versions", "digests", "revision"}
     if not any(run.flags.get("has_chats") for run in runs):
         ignored |= {"train_turns"}  # it changes nothing then, and its default has changed
     for run in runs:

@@ -83,7 +83,7 @@ def stock_twin(args: argparse.Namespace, ours: causal_lm.Model) -> PeftModel:
 
 def stock_model(args: argparse.Namespace) -> causal_lm.Model:
     if not args.random_weights:
-        return read_weights(args.model, args.dtype, device_map=device())
+        return read_weights(args.model, args.revision, args.dtype, device_map=device())
     with device():
         config = LlamaConfig(max_position_embeddings=4096, **SHAPES[args.random_weights])
         return AutoModelForCausalLM.from_config(config, dtype=args.dtype)
@@ -93,7 +93,7 @@ def _read_tasks(args: argparse.Namespace) -> list[Task]:
     """Each named task from the first folder that has it, or every task of every folder."""
 
     def read(data: str | None, names: Sequence[str] | None) -> list[Task]:
-        flags = vars(args) | {"data": data, "tasks": names}
+        flags = vars(args) | {"data": data and [data], "tasks": names}
         return data_prep.read_tasks(argparse.Namespace(**flags))
 
     if not args.data or not args.tasks:

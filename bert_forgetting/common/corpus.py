@@ -24,6 +24,7 @@ from bert_forgetting.common.encoder import Tokenizer, Tokens
 from bert_forgetting.common.text_files import read_texts
 from data_prep import InputError, Seed, bounded, say
 from ilora_core.cli import show
+from ilora_core.data.layouts import READER
 from ilora_core.run.config import read_config
 from ilora_core.run.folder import Run, open_folder, release
 from ilora_core.run.migration import first_release_texts
@@ -39,7 +40,12 @@ def add_flags(parser: argparse.ArgumentParser, lr: float = 5e-5) -> None:
     add("--general-test", nargs="+", metavar="FILE", help="hold general text out of these instead")
     add("--max-captions", type=count, help="how many to train on (default: all)")
     add("--held-out", type=count, default=512, help="texts of each kind, at most a tenth")
-    add("--max-tokens", type=bounded(int, 3), default=128, help="a longer text loses its end")
+    add(
+        "--max-tokens",
+        type=bounded(int, 3),
+        help="a longer text loses its end (default: all that the model takes)",
+    )
+    add("--encoding", metavar="NAME", help="of text files that are not UTF-8, such as cp1252")
     add("--data-seed", type=natural, default=0, help="picks samples, hold-outs and their masks")
     add = parser.add_argument_group("training").add_argument
     add("--epochs", type=count, help="passes over the captions (default: 1)")
@@ -51,6 +57,7 @@ def add_flags(parser: argparse.ArgumentParser, lr: float = 5e-5) -> None:
     add("--schedule", choices=["constant", "linear"], default="constant", help="after the warm-up")
     add("--seed", type=natural, default=0, help="picks batches, masks and dropout")
     eval.add_folder_flags(parser, checkpoint_every=500)
+    parser.set_defaults(reader=READER)  # a setting, and no flag
 
 
 @dataclass
@@ -192,7 +199,11 @@ def texts_at(corpus: Corpus, step: int, count: int, seed: Seed) -> list[str]:
 
 
 def masked(
-    tokenizer: Tokenizer, max_tokens: int, texts: Sequence[str], seed: Seed, rate: float = MASK_RATE
+    tokenizer: Tokenizer,
+    max_tokens: int | None,
+    texts: Sequence[str],
+    seed: Seed,
+    rate: float = MASK_RATE,
 ) -> list[Tokens]:
     """BERT's masking: of the chosen tokens 80% become [MASK], 10% a random one, and 10% stay."""
     if not texts:

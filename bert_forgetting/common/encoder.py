@@ -15,9 +15,10 @@ from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, AutoTokeni
 
 from bert_forgetting.common import packing
 from bert_forgetting.common.packing import Model, Tokens
-from ilora_core.cli import FlagParser, Flags, InputError, bounded, loading, say
+from ilora_core.cli import FlagParser, Flags, InputError, bounded, choose, loading, say
 from ilora_core.model.inputs import upload
-from ilora_core.run.processes import default_dtype, device, rank
+from ilora_core.run.base_model import hub_commit
+from ilora_core.run.processes import default_dtype, device, gather, rank
 from ilora_core.run.settings import resolve
 
 Tokenizer = transformers.PreTrainedTokenizerBase
@@ -26,6 +27,7 @@ Tokenizer = transformers.PreTrainedTokenizerBase
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--model", default="google-bert/bert-base-uncased", help="Hugging Face name, folder or run")
+    add("--revision", metavar="COMMIT", help="of a Hub model (default: its latest, then kept)")
     add("--micro-batch-tokens", type=bounded(int, 1), default=4096, help="bounds the memory used")
     add("--device", metavar="NAME", help="any torch device (default: CUDA, else MPS, else the CPU)")
     dtypes = ["float32", "bfloat16", "float16"]
@@ -41,7 +43,7 @@ def resolve_flags(
 
 def resolved(method: str, flags: Flags, typed: Flags) -> argparse.Namespace:
     """The device picks --dtype for a new run, and a resume keeps that one."""
-    args = argparse.Namespace(**resolve(method, flags | {"study": "bert"}, typed))
+    args = argparse.Namespace(**resolve(method, flags | {"study": "bert", "chosen": []}, typed))
     chosen = device(args.device)
     if not args.dtype:  # not every backend has kernels for autocast
         args.dtype = default_dtype(chosen) if chosen.type in ("cuda", "xpu") else "float32"
@@ -62,9 +64,12 @@ def _base_folder(name: str) -> str:
 def load_tokenizer(args: argparse.Namespace, max_tokens: int | None = None) -> Tokenizer:
     """The model's tokenizer, whose `model_max_length` must allow `max_tokens`."""
     transformers.logging.set_verbosity_error()
+    if args.revision is None:  # so that every later load gets the same weights
+        choose(vars(args), revision=gather(hub_commit(args.model))[0])
+    source = {"revision": args.revision, "trust_remote_code": False}
     with loading(f"--model {args.model}"):
-        config = AutoConfig.from_pretrained(_base_folder(args.model), trust_remote_code=False)
-        tokenizer = AutoTokenizer.from_pretrained(_base_folder(args.model), trust_remote_code=False)
+        config = AutoConfig.from_pretrained(_base_folder(args.model), **source)
+        tokenizer = AutoTokenizer.from_pretrained(_base_folder(args.model), **source)
     if type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING or config.is_encoder_decoder:
         raise InputError(f"--model {args.model} is no BERT-like encoder; choose one that is")
     if tokenizer.mask_token_id is None or len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -85,7 +90,7 @@ def load_model(args: argparse.Namespace, with_vocabulary_head: bool = True) -> M
     auto_class = AutoModelForMaskedLM if with_vocabulary_head else AutoModel
     adapters = Path(base).parent / "adapters.safetensors"
     with loading(f"--model {args.model}"):
-        model, missing = _pretrained(auto_class, base)
+        model, missing = _pretrained(auto_class, base, args.revision)
         if missing := {name for name in missing if "pooler" not in name}:
             raise ValueError(f"its files lack the weight {min(missing)}")
         if Path(base).name == "base" and adapters.exists():
@@ -97,6 +102,7 @@ def load_model(args: argparse.Namespace, with_vocabulary_head: bool = True) -> M
         say("Taking the padded path, which is slower: the model has no standard attention")
     if args.dtype != "float32":
         model.autocast_dtype = model.base_model.autocast_dtype = getattr(torch, args.dtype)
+    vars(model)["revision"] = args.revision  # for `save_model`
     count = len(list(model.parameters()))
     model.to(device(args.device))
     if len(list(model.parameters())) > count:  # on some devices, a move unties head and embeddings
@@ -104,9 +110,10 @@ def load_model(args: argparse.Namespace, with_vocabulary_head: bool = True) -> M
     return model
 
 
-def _pretrained(auto_class: Any, name: str) -> tuple[Model, set[str]]:
+def _pretrained(auto_class: Any, name: str, revision: str | None) -> tuple[Model, set[str]]:
     model, report = auto_class.from_pretrained(
         name,
+        revision=revision,
         dtype=torch.float32,
         trust_remote_code=False,
         use_kernels=False,  # on CUDA, Transformers would download and run code from the Hub
@@ -120,7 +127,7 @@ def save_model(model: Model, tokenizer: Tokenizer, folder: Path) -> None:
     weights = {name: w for name, w in model.state_dict().items() if ".adapter." not in name}
     # A masked language model drops the pooler. Without it, fine-tuning would start from a random
     # one here and from a trained one in the base model, and that would pass for forgetting.
-    source, missing = _pretrained(AutoModel, str(model.name_or_path))
+    source, missing = _pretrained(AutoModel, str(model.name_or_path), vars(model).get("revision"))
     for name, weight in source.state_dict().items():
         if name.startswith("pooler.") and name not in missing:
             weights[f"{model.base_model_prefix}.{name}"] = weight

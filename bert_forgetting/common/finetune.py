@@ -27,8 +27,9 @@ import eval
 from bert_forgetting.common import encoder, training
 from data_prep import InputError, batch_at, bounded, token_count
 from ilora_core.cli import show, table_lines
+from ilora_core.model.checks import check_logits
 from ilora_core.model.inputs import upload
-from ilora_core.run.folder import Run, open_folder, release
+from ilora_core.run.folder import Run, open_folder, release, write_config
 from ilora_core.run.gradients import micro_batches
 from ilora_core.run.migration import FORMAT
 from ilora_core.run.storage import write_json, write_text
@@ -190,6 +191,7 @@ def _predict(
         encoded = [_encode(tokenizer, task, item, place) for place, item in chunk]
         for batch in micro_batches(encoded, max_tokens):
             logits = model(batch)
+            check_logits(logits)
             if task.ranks:
                 values = logits[:, 1] - logits[:, 0]
             elif logits.shape[1] == 1:
@@ -307,7 +309,7 @@ def run_benchmark(args: argparse.Namespace, tasks: Sequence[Task]) -> None:
         own = vars(args) | {"out": str(whole.folder / task.name)}
         runs.append(open_folder(own, {task.name: _digest(task)}, free={"tasks"}))
     if not all(run.results for run in runs):
-        write_json(whole.folder / "config.json", whole.config)
+        write_config(whole)
     results: dict[str, Any] = {"format": FORMAT, "method": args.method}
     results |= {"scores": {}, "majority": {}, "constant": []}
     for task, run in zip(tasks, runs, strict=True):

@@ -16,11 +16,12 @@ from torch import Tensor
 
 import eval
 from bert_forgetting.common.encoder import Model, Tokens, masked_logits
+from ilora_core.model.checks import check_logits
 from ilora_core.model.inputs import upload
-from ilora_core.run.folder import Run
+from ilora_core.run.folder import Run, write_config
 from ilora_core.run.gradients import group_by_length
 from ilora_core.run.processes import rank
-from ilora_core.run.storage import write_json, write_text
+from ilora_core.run.storage import write_text
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,9 @@ def _at_masks(
     sums = []
     for group in group_by_length([len(texts[i].ids) for i in share], max_tokens):
         batch = [texts[share[i]] for i in group]
-        values = iter(value_of(masked_logits(model, batch), batch).tolist())
+        logits = masked_logits(model, batch)
+        check_logits(logits)
+        values = iter(value_of(logits, batch).tolist())
         for i, tokens in zip(group, batch, strict=True):
             sums.append((share[i], sum(next(values) for _ in tokens.positions)))
     return [value for _, value in sorted(pair for part in eval.gather(sums) for pair in part)]
@@ -102,6 +105,6 @@ def held_out_loss(texts: Sequence[Tokens], model: Model, max_tokens: int) -> Ite
 
 def finish_probe(run: Run, items: Items, results: dict[str, object]) -> None:
     """Write a probe's run folder: its settings, every item's value, and its results."""
-    write_json(run.folder / "config.json", run.config)
+    write_config(run)
     write_text(run.folder / "items.json", json.dumps(asdict(items)))
     eval.finish_with(run, {"mean": items.mean(), "interval": items.interval()} | results)

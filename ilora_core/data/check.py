@@ -2,14 +2,13 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING
 
 from ilora_core.data.examples import Example, Task
 from ilora_core.data.layouts import Fields
-from ilora_core.data.splits import available_tasks, split_files
-from ilora_core.data.tasks import Splits, check_answers, chosen_tasks, read_splits, say_overlap
+from ilora_core.data.splits import split_files, task_sources
+from ilora_core.data.tasks import Splits, check_answers, chosen_tasks, read_splits, training_rows
 from ilora_core.scoring.answers import infer_metric
 
 if TYPE_CHECKING:
@@ -17,18 +16,19 @@ if TYPE_CHECKING:
 
 
 def describe_tasks(
-    data: Path, specs: Sequence[str] | None, fields: Fields, seed: int
+    data: Sequence[str], specs: Sequence[str] | None, fields: Fields, seed: int
 ) -> Iterator[tuple[Task, dict[str, object]]]:
     """Each task as a run reads it, before any sampling, with its counts and lengths."""
-    metrics = chosen_tasks(specs, [], available_tasks(data), str(data))
-    for name, splits in read_splits(data, metrics, {"test", "eval"}, fields, seed).items():
+    sources = task_sources(data)
+    metrics = chosen_tasks(specs, [], list(sources), " ".join(data))
+    for name, splits in read_splits(sources, metrics, {"test", "eval"}, fields, seed).items():
         if "copy of test" in splits:
             splits["eval"] = splits.pop("copy of test")
         metric = metrics[name] or infer_metric([example.answer for example in splits["train"]])
         check_answers(name, metric, splits["test"] + splits.get("eval", []))
-        say_overlap(name, splits["train"], splits["test"], "test")
-        task = Task(name, metric, splits["train"], splits["test"], {})
-        yield task, _describe(splits, metric, not split_files(data / name, "test"))
+        train, split = training_rows(name, splits["train"], splits["test"], "test")
+        task = Task(name, metric, train, splits["test"], {}, split=split)
+        yield task, _describe(splits, metric, not split_files(sources[name], "test"))
 
 
 def _describe(splits: Splits, metric: str, is_held_out: bool) -> dict[str, object]:

@@ -32,6 +32,7 @@ class Example:
     # A chat's earlier assistant tokens that carry loss too, as negative indices into `prompt_ids`.
     earlier_answers: tuple[int, ...] = ()
     references: tuple[str, ...] = ()  # all the right answers, where there are several
+    answer_limit: int | None = None  # of tokens to decode, where that is below the run's limit
     chat: str = ""  # the whole chat as JSON, where it has more than `turns` can hold, such as tools
 
     @property
@@ -58,7 +59,7 @@ class Task:
     digests: dict[str, str]  # of each file's examples, by "<task>/<split>"
     epochs: int = 1
     validation: list[Example] = field(default_factory=list)  # for --eval-every; never test data
-    split: str = "test"
+    split: str = "test"  # or "eval"; or "train", if the scored rows are trained on too
 
 
 def draw(items: Sequence[_Item], count: int, seed: Seed) -> list[_Item]:

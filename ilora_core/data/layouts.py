@@ -11,6 +11,8 @@ from ilora_core.data.spreadsheets import field_name
 from ilora_core.data.tables import Row, checked_row, checked_rows, read_values
 from ilora_core.data.turns import has_text, is_turns, parsed
 
+# The rules by which files become rows and splits. A stored run goes on with the number that it has.
+READER = 3
 # Names that a prompt goes by. The fields of one entry are joined, in that order.
 PROMPT_FIELDS = [
     ("prompt",), ("messages",), ("instruction",), ("instruction", "input"),
@@ -33,18 +35,29 @@ SUPERNI_PROMPT = "Definition: {}\n\nNow complete the following example -\nInput:
 
 
 class Fields(NamedTuple):
-    """What --prompt-field and --answer-field ask for."""
+    """How files are read: what --prompt-field, --answer-field and --encoding ask for."""
 
     prompt: tuple[str, ...]  # in place of those that would be found
     added: tuple[str, ...]  # beside them, written as +NAME
     answer: str
+    encoding: str | None = None
+    reader: int = READER
+
+    @property
+    def separates_splits(self) -> bool:
+        return self.reader >= 3
 
 
-def named_fields(prompt_fields: Sequence[str] | None, answer_field: str | None) -> Fields:
+def named_fields(
+    prompt_fields: Sequence[str] | None,
+    answer_field: str | None,
+    encoding: str | None = None,
+    reader: int = READER,
+) -> Fields:
     names = [field_name(name) for name in prompt_fields or ()]
     prompt = tuple(name for name in names if not name.startswith("+"))
     added = tuple(name[1:] for name in names if name.startswith("+"))
-    return Fields(prompt, added, field_name(answer_field or ""))
+    return Fields(prompt, added, field_name(answer_field or ""), encoding, reader)
 
 
 # Fields

@@ -1,6 +1,8 @@
 """Which tasks --data holds, and which files are their splits."""
 
+import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from ilora_core.cli import InputError
@@ -17,24 +19,47 @@ def _stem(path: Path) -> str:
     return unpacked.stem
 
 
-def available_tasks(data: Path) -> list[str]:
-    """The names of a folder's task folders, or the one task that a file is."""
-    layout = "give a file, or the folder that holds one folder per task, each with a train file"
-    if data.is_file():
-        if file_format(data) not in SUFFIXES:
-            raise InputError(f"--data {data} is not a file that a run can read; use {_FORMATS}")
-        return [_stem(data)]
-    if not data.is_dir():
-        raise InputError(f"--data {data}: no such folder or file; {layout}")
-    paths = sorted(path for path in data.iterdir() if not path.name.startswith((".", "__")))
-    if names := [path.name for path in paths if path.is_dir()]:
-        return sorted(names)
-    fix = layout
-    if any(_named_files(data, "train")):
-        fix = f"pass --data {data.resolve().parent} --tasks {data.resolve().name}"
-    elif files := [path for path in paths if file_format(path) in SUFFIXES]:
-        fix = f"pass one file, as in --data {files[0]}"
-    raise InputError(f"--data {data} holds no task folder; {fix}")
+def task_sources(data: Sequence[str]) -> dict[str, Path]:
+    """Each task that these paths hold, in order, with its file or its folder."""
+    sources: dict[str, Path] = {}
+    for source in (source for path in data for source in _sources_in(Path(path))):
+        if any(source.samefile(earlier) for earlier in sources.values()):
+            continue
+        name = _stem(source) if source.is_file() else Path(os.path.abspath(source)).name
+        if name in sources:  # as with march/chats.jsonl and april/chats.jsonl
+            name = f"{source.resolve().parent.name}-{name}"
+        if name in sources:
+            raise InputError(f"--data: {source} and {sources[name]} have one name; rename one")
+        sources[name] = source
+    files = [source for source in sources.values() if source.is_file()]
+    for file in files if len(files) > 1 else []:
+        if re.fullmatch(f"(.*[-_.])?({_STEMS['test']}|{_STEMS['eval']})", _stem(file).lower()):
+            fix = "for one task, pass a folder whose files are named train, test and eval"
+            raise InputError(f"--data: {file} would be trained on as a task of its own; {fix}")
+    return sources
+
+
+def _sources_in(path: Path) -> list[Path]:
+    """A file is a task, as is a folder with a train file. Any other folder holds tasks."""
+    if path.is_file():
+        if file_format(path) not in SUFFIXES:
+            raise InputError(f"--data {path} is not a file that a run can read; use {_FORMATS}")
+        return [path]
+    if not path.is_dir():
+        raise InputError(f"--data {path}: no such folder or file; give the place where it is now")
+    inside = sorted(p for p in path.iterdir() if not p.name.startswith((".", "__", "~")))
+    folders = [p for p in inside if p.is_dir()]
+    if _named_files(path, "train") and not any(_named_files(f, "train") for f in folders):
+        return [path]
+    files = sorted((p for p in inside if file_format(p) in SUFFIXES), key=_with_numbers_in_order)
+    if not folders and not files:
+        raise InputError(f"--data {path} holds no task folder and no data file; use {_FORMATS}")
+    return folders or files
+
+
+def _with_numbers_in_order(path: Path) -> str:
+    """A name that sorts week-2 before week-10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), path.name)
 
 
 def _named_files(folder: Path, split: str) -> list[Path]:

@@ -5,15 +5,17 @@ import filecmp
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from ilora_core.cli import InputError, say
 from ilora_core.data.demo import demo_stream
-from ilora_core.data.examples import Example, Seed, Task, draw_fraction, shuffled_range
+from ilora_core.data.examples import Example, Seed, Task, shuffled_range
 from ilora_core.data.fields import Remarks, read_file
+from ilora_core.data.holdout import hold_out, untrained, without_scored
 from ilora_core.data.layouts import Fields
-from ilora_core.data.splits import available_tasks, folder_remarks, split_files
+from ilora_core.data.splits import folder_remarks, split_files, task_sources
 from ilora_core.data.tables import SUFFIXES
 from ilora_core.scoring.answers import KNOWN_METRICS, METRIC_NAMES, infer_metric, stated_letter
 
@@ -38,30 +40,28 @@ class Sampling:
 
 
 def read_tasks(
-    data: Path | None,
+    data: Sequence[str] | None,
     specs: Sequence[str] | None,
     learned: Sequence[str],
-    epochs: int | list[int],
     fields: Fields,
     sampling: Sampling,
 ) -> list[Task]:
     """The named tasks in order, sampled but not yet tokenised. With no `data`, the demo's."""
-    if data is None:
+    if not data:
         demo = demo_stream()
         metrics = chosen_tasks(specs, learned, list(demo), "the demo stream (see --data)")
         say("Data: the generated demo stream (made-up word lists). Pass --data for your own.")
-    else:
-        metrics = chosen_tasks(specs, learned, available_tasks(data), str(data))
-    counts = epochs_per_task(epochs, len(metrics), len(learned))
-    if data is None:
         splits = {name: demo[name] for name in metrics}
     else:
+        sources = task_sources(data)
+        metrics = chosen_tasks(specs, learned, list(sources), " ".join(data))
         wanted = {sampling.split, "eval"} if sampling.needs_validation else {sampling.split}
-        splits = read_splits(data, metrics, wanted, fields, sampling.seed)
-    return [
-        _make_task(name, metric, splits.pop(name), count, sampling)
-        for (name, metric), count in zip(metrics.items(), counts, strict=True)
-    ]
+        splits = read_splits(sources, metrics, wanted, fields, sampling.seed)
+    tasks: list[Task] = []
+    for name, metric in metrics.items():
+        task = _make_task(name, metric, splits.pop(name), sampling, fields.separates_splits)
+        tasks.append(_apart_from(tasks, task) if fields.separates_splits else task)
+    return tasks
 
 
 def chosen_tasks(
@@ -88,10 +88,14 @@ def chosen_tasks(
     return metrics
 
 
-def epochs_per_task(epochs: int | list[int] | None, tasks: int, learned: int = 0) -> list[int]:
+def usual_epochs(task: Task) -> int:
+    return 1
+
+
+def epochs_per_task(epochs: Any, tasks: int, learned: int = 0) -> list[Any]:
     """--epochs for each task. The first `learned` tasks are not trained, and need no number."""
     if not isinstance(epochs, list):
-        return [epochs or 1] * tasks
+        return [epochs] * tasks
     if len(epochs) not in (tasks, tasks - learned):
         cause = f"--epochs has {len(epochs)} numbers for {tasks} tasks"
         raise InputError(f"{cause}; give one number, or one for each task")
@@ -99,19 +103,21 @@ def epochs_per_task(epochs: int | list[int] | None, tasks: int, learned: int = 0
 
 
 def read_splits(
-    data: Path, metrics: dict[str, str], wanted: set[str], fields: Fields, seed: int
+    sources: dict[str, Path], metrics: dict[str, str], wanted: set[str], fields: Fields, seed: int
 ) -> dict[str, Splits]:
     """Each task's train split and those `wanted`, whole. Says what it passes over."""
     tasks, found = {}, set()
     for name, metric in metrics.items():
         remarks = Remarks()
-        splits = _read_folder(data, name, wanted, fields, remarks)
+        splits = _read_task(sources[name], name, wanted, fields, remarks)
         if metric == "sari":
             remarks.unused.pop("source", None)
         for line in remarks.lines(fields):
             say(f"{name}: {line}")
-        if not split_files(data / name, "test"):  # also for --split eval: tuning never sees it
-            splits["train"], splits["test"] = hold_out(splits["train"], "test", seed)
+        if not split_files(sources[name], "test"):  # also for --split eval: tuning never sees it
+            splits["train"], splits["test"] = hold_out(
+                splits["train"], "test", seed, fields.separates_splits
+            )
         for split in wanted & splits.keys():
             if _is_unlabelled(splits[split], splits["train"]):
                 fix = f"move the {split} file away, and a part of train is held out in its place"
@@ -123,12 +129,11 @@ def read_splits(
     return tasks
 
 
-def _read_folder(
-    data: Path, name: str, wanted: set[str], fields: Fields, remarks: Remarks
+def _read_task(
+    folder: Path, name: str, wanted: set[str], fields: Fields, remarks: Remarks
 ) -> Splits:
-    if data.is_file():
-        return {"train": read_file(data, name, fields, remarks)}
-    folder = data / name
+    if folder.is_file():
+        return {"train": read_file(folder, name, fields, remarks)}
     if not split_files(folder, "train"):
         fix = f"add train.jsonl, or another of {', '.join(SUFFIXES)}"
         raise InputError(f"{folder} has no train file; {fix}")
@@ -161,44 +166,86 @@ def _is_unlabelled(examples: list[Example], train: list[Example]) -> bool:
     return is_blank and not all(example.answer == examples[0].answer for example in train)
 
 
-def _make_task(name: str, metric: str, splits: Splits, epochs: int, sampling: Sampling) -> Task:
-    needs_eval = sampling.split == "eval" or sampling.needs_validation
+def _make_task(name: str, metric: str, splits: Splits, sampling: Sampling, separates: bool) -> Task:
+    split, seed = sampling.split, sampling.seed
+    needs_eval = split == "eval" or sampling.needs_validation
+    digests = _digests(name, splits, ["train", split, "eval"] if needs_eval else ["train", split])
+    metric = metric or infer_metric([example.answer for example in splits["train"]])
+    train, held = splits["train"], splits.get("eval", [])
+    if needs_eval and not held:
+        train, held = hold_out(train, "eval", seed, separates)
+    test = held if split == "eval" else splits["test"]
+    check_answers(name, metric, test)
+    validation = without_scored(held, test) if split == "test" else held
+    if separates:
+        train, split = training_rows(name, train, test, split)
+        validation = untrained(validation, train)
+    if not sampling.needs_validation:
+        validation = []
+    elif not validation:
+        fix = "add an eval file with other prompts"
+        raise InputError(
+            f"--eval-every: each validation prompt of {name} is in test or train; {fix}"
+        )
+    return Task(
+        name,
+        metric,
+        _sample(train, sampling.max_train, (seed, name, "train")),
+        _sample(test, sampling.max_test, (seed, name, "test")),
+        digests,
+        validation=_sample(validation, sampling.max_test, (seed, name, "test")),
+        split=split,
+    )
+
+
+def training_rows(
+    name: str, train: list[Example], scored: list[Example], split: str
+) -> tuple[list[Example], str]:
+    """The rows that answer no scored prompt, and the name of the split that is scored.
+
+    That name is "train" where both files hold the same prompts, which can only be on purpose.
+    """
+    if {example.prompt for example in train} <= {example.prompt for example in scored}:
+        say(f"{name}: {split} has all the prompts of train, so its score is a training score")
+        return train, "train"
+    kept = without_scored(train, scored)
+    if not kept:
+        raise InputError(f"{name}: every chat in train holds a prompt of {split}; keep them apart")
+    if len(kept) < len(train):
+        count = len(train) - len(kept)
+        say(f"{name}: {count} rows of train are left out, as {split} has their prompt")
+    return kept, split
+
+
+def _apart_from(earlier: Sequence[Task], task: Task) -> Task:
+    """The task, less any row that an earlier task has on its other side.
+
+    A later file often repeats the rows of an earlier one. The same prompt with a new answer stays.
+    """
+    trained = {(e.prompt, e.answer) for old in earlier for e in old.train}
+    scored = {(e.prompt, e.answer) for old in earlier if old.split != "train" for e in old.test}
+    train = [e for e in task.train if (e.prompt, e.answer) not in scored]
+    test = [e for e in task.test if (e.prompt, e.answer) not in trained or task.split == "train"]
+    if not train or not test:
+        raise InputError(f"{task.name}: its rows are an earlier task's, split otherwise; remove it")
+    if count := len(task.train) + len(task.test) - len(train) - len(test):
+        say(f"{task.name}: {count} rows are left out, as an earlier task has them in another split")
+    return replace(task, train=train, test=test)
+
+
+def _digests(name: str, splits: Splits, used: Sequence[str]) -> dict[str, str]:
     read = splits | {"eval": splits["copy of test"]} if "copy of test" in splits else splits
-    used = ("train", sampling.split, "eval") if needs_eval else ("train", sampling.split)
     digests = {f"{name}/{split}": digest(read[split]) for split in used if split in read}
     chats = [(e.turns, e.chat) for split in used for e in read.get(split, []) if e.turns or e.chat]
     if chats:  # what a prompt's text does not show, such as a turn's "weight": 0
         digests[f"{name}/turns"] = hashlib.sha256(json.dumps(chats).encode()).hexdigest()
-    metric = metric or infer_metric([example.answer for example in splits["train"]])
-    train, held = splits["train"], splits.get("eval", [])
-    if needs_eval and not held:
-        train, held = hold_out(train, "eval", sampling.seed)
-    test = held if sampling.split == "eval" else splits["test"]
-    check_answers(name, metric, test)
-    validation = []
-    if sampling.needs_validation:
-        tested = {example.prompt for example in test} if sampling.split == "test" else set()
-        validation = [example for example in held if example.prompt not in tested]
-        if not validation:
-            fix = "add an eval file with other prompts"
-            raise InputError(f"--eval-every: every validation prompt of {name} is in test; {fix}")
-        validation = _sample(validation, sampling.max_test, (sampling.seed, name, "test"))
-    train = _sample(train, sampling.max_train, (sampling.seed, name, "train"))
-    test = _sample(test, sampling.max_test, (sampling.seed, name, "test"))
-    say_overlap(name, train, test, sampling.split)
-    return Task(name, metric, train, test, digests, epochs, validation, sampling.split)
+    return digests
 
 
 def check_answers(name: str, metric: str, scored: list[Example]) -> None:
     if metric == "choice" and (odd := [e for e in scored if not stated_letter(e.answer)]):
         fix = f"choose another metric, as in --tasks {name}:exact"
         raise InputError(f"{name}: the answer {odd[0].answer[:40]!r} is no option letter; {fix}")
-
-
-def say_overlap(name: str, train: list[Example], scored: list[Example], split: str) -> None:
-    trained = {example.prompt for example in train}
-    if leaked := sum(example.prompt in trained for example in scored):
-        say(f"{name}: {leaked} of {len(scored)} {split} prompts are also in train")
 
 
 def digest(examples: Sequence[Example]) -> str:
@@ -213,18 +260,3 @@ def digest(examples: Sequence[Example]) -> str:
 def _sample(examples: list[Example], limit: int | None, seed: Seed) -> list[Example]:
     """At most `limit` examples, in the file's order. A smaller sample is part of a larger one."""
     return [examples[i] for i in sorted(shuffled_range(len(examples), seed)[:limit])]
-
-
-def held_prompts(train: list[Example], seed: int) -> set[str]:
-    """A tenth of the distinct prompts, so that a repeated prompt stays on one side."""
-    prompts = list(dict.fromkeys(example.prompt for example in train))
-    return set(draw_fraction(prompts, 0.1, (seed, train[0].task, "hold-out")))
-
-
-def hold_out(train: list[Example], split: str, seed: int) -> tuple[list[Example], list[Example]]:
-    name, count = train[0].task, len({example.prompt for example in train})
-    if count < 2:
-        raise InputError(f"{name}: too few prompts in train to hold any out; add a {split} file")
-    held = held_prompts(train, seed)
-    say(f"{name}: no {split} file, so {len(held)} of its {count} prompts are held out")
-    return [e for e in train if e.prompt not in held], [e for e in train if e.prompt in held]

@@ -4,61 +4,91 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ilora_core.cli import InputError, say
 from ilora_core.data.encoding import control_tokens, cut_middle
 from ilora_core.data.examples import Example, Task, draw
-from ilora_core.data.formatter import Formatter
+from ilora_core.data.formatter import Formatter, Pass
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
-@dataclass
-class _Cuts:
-    """The lengths that the cut prompts and answers had."""
-
-    prompts: list[int] = field(default_factory=list)
-    answers: list[int] = field(default_factory=list)
+_LEAST_PROMPT, _LEAST_ANSWER = 512, 128  # no limit that is chosen from the data is lower
+_NO_LIMIT = 10**9
+_Passes = dict[str, list[Pass]]  # a task's, for "train", "test" and "validation"
 
 
 @dataclass(frozen=True)
 class TokenRules:
-    """How examples become tokens."""
+    """How examples become tokens. A limit of None is chosen from the data."""
 
     chat_template: bool
     train_turns: str
-    max_prompt_tokens: int
-    max_answer_tokens: int
+    max_prompt_tokens: int | None
+    max_answer_tokens: int | None
+    room: int  # the longest example that the model's context and the memory allow
     seed: int  # picks the reference that is trained on
+    stops_early: bool = False  # decode no further than the task's usual answers need
 
 
 def tokenize(
     tasks: Sequence[Task], tokenizer: PreTrainedTokenizerBase, rules: TokenRules
-) -> list[Task]:
-    """Fill in each example's tokens, cut to the limits, and report the cuts."""
+) -> tuple[list[Task], int, int]:
+    """The tasks with their tokens, and the limits on prompts and on answers that were applied."""
     formatter = Formatter(tokenizer, rules.chat_template)
-    if tokenizer.chat_template and not rules.chat_template:
-        say("This model has a chat template. If it is instruction-tuned, pass --chat-template")
+    passes = [_passes(t, formatter, rules, rules.max_prompt_tokens or _NO_LIMIT) for t in tasks]
+    everything = [one for own in passes for part in own.values() for one in part]
+    limits = _limits(everything, rules, formatter.is_encoder_decoder)
+    if not rules.max_prompt_tokens and any(len(one.prompt) > limits[0] for one in everything):
+        passes = [_passes(task, formatter, rules, limits[0]) for task in tasks]  # chats lose turns
     tokenized = []
-    for task in tasks:
+    for task, own in zip(tasks, passes, strict=True):
         _warn_of_control_tokens(task, tokenizer)
-        cuts = _Cuts()
-        drawn = [_with_one_reference(example, rules.seed) for example in task.train]
-        try:
-            train = _cut(drawn, formatter, rules, rules.train_turns, cuts)
-            test = _cut(task.test, formatter, rules, "score", cuts)
-            validation = _cut(task.validation, formatter, rules, rules.train_turns, cuts)
-        except InputError as error:
-            raise InputError(f"{task.name}: {error}") from None
+        say(_summary(task, own, *limits))
+        train, test, validation = ([_cut(one, *limits) for one in part] for part in own.values())
+        if rules.stops_early:
+            test = _with_answer_limits(test, train)
         tokenized.append(replace(task, train=train, test=test, validation=validation))
-        say(_summary(task, len(train), cuts, rules))
     if formatter.template and formatter.template.spelled:
         parts = ", ".join(formatter.template.spelled)
         say(f"Written into the turns' text, since the chat template has no place for them: {parts}")
-    return tokenized
+    return tokenized, *limits
+
+
+def _passes(task: Task, formatter: Formatter, rules: TokenRules, limit: int) -> _Passes:
+    drawn = [_with_one_reference(example, rules.seed) for example in task.train]
+    try:
+        return {
+            "train": list(formatter.passes(drawn, limit, rules.train_turns)),
+            "test": list(formatter.passes(task.test, limit, "score")),
+            "validation": list(formatter.passes(task.validation, limit, rules.train_turns)),
+        }
+    except InputError as error:
+        raise InputError(f"{task.name}: {error}") from None
+
+
+def _limits(passes: Sequence[Pass], rules: TokenRules, has_encoder: bool) -> tuple[int, int]:
+    """Limits that fit the longest prompt and answer or, where both cannot fit, share the room."""
+    longest = max((len(one.prompt) for one in passes), default=0)
+    prompt, answer = rules.max_prompt_tokens, rules.max_answer_tokens
+    if not answer:
+        answer = max([_LEAST_ANSWER, *(len(one.answer) for one in passes)])
+        left = rules.room - 1 - (0 if has_encoder else min(longest, prompt or longest))
+        answer = min(answer, max(left, rules.room // 2))
+    if not prompt:
+        left = rules.room - (0 if has_encoder else answer + 1)
+        prompt = max(min(max(longest, _LEAST_PROMPT), left), 2)
+    return prompt, answer
+
+
+def _with_answer_limits(test: Sequence[Example], train: Sequence[Example]) -> list[Example]:
+    """One very long answer must not make a model that rambles do so for long on every example."""
+    lengths = sorted(len(example.answer_ids) for example in train or test)
+    usual = max(2 * lengths[len(lengths) * 9 // 10], _LEAST_ANSWER)
+    return [replace(e, answer_limit=max(usual, len(e.answer_ids))) for e in test]
 
 
 def encode_prompts(
@@ -75,46 +105,31 @@ def _with_one_reference(example: Example, seed: int) -> Example:
     return replace(example, answer=draw(example.references, 1, (seed, example.prompt))[0])
 
 
-def _cut(
-    examples: Sequence[Example],
-    formatter: Formatter,
-    rules: TokenRules,
-    purpose: str,
-    cuts: _Cuts,
-) -> list[Example]:
-    tokenized = []
-    for one in formatter.passes(examples, rules.max_prompt_tokens, purpose):
-        prompt_length, answer = max(len(one.prompt), one.whole_prompt), one.answer
-        if prompt_length > rules.max_prompt_tokens:
-            cuts.prompts.append(prompt_length)
-        if len(answer) - 1 > rules.max_answer_tokens:
-            cuts.answers.append(len(answer) - 1)
-            answer = answer[: rules.max_answer_tokens]  # an end token here would teach it to stop
-        tokenized.append(
-            replace(
-                one.example,
-                prompt_ids=cut_middle(one.prompt, rules.max_prompt_tokens),
-                answer_ids=tuple(answer),
-                earlier_answers=tuple(position - len(one.prompt) for position in one.earlier),
-            )
-        )
-    return tokenized
+def _cut(one: Pass, prompt_limit: int, answer_limit: int) -> Example:
+    is_cut = len(one.answer) - 1 > answer_limit  # an end token there would teach it to stop
+    return replace(
+        one.example,
+        prompt_ids=cut_middle(one.prompt, prompt_limit),
+        answer_ids=tuple(one.answer[:answer_limit] if is_cut else one.answer),
+        earlier_answers=tuple(position - len(one.prompt) for position in one.earlier),
+    )
 
 
-def _summary(task: Task, passes: int, cuts: _Cuts, rules: TokenRules) -> str:
+def _summary(task: Task, passes: _Passes, prompt_limit: int, answer_limit: int) -> str:
     counts = [f"{len(task.train)} train", f"{len(task.test)} {task.split}"]
-    if passes > len(task.train):
-        counts[0] += f" (as {passes} examples, since some turns need a pass of their own)"
+    if (count := len(passes["train"])) > len(task.train):
+        counts[0] += f" (as {count} examples, since some turns need a pass of their own)"
     if task.validation:
         counts.append(f"{len(task.validation)} validation")
     clauses = [f"{task.name}: {', '.join(counts)}, scored by {task.metric}"]
+    everything = [one for part in passes.values() for one in part]
     for part, lengths, limit in (
-        ("prompt", cuts.prompts, rules.max_prompt_tokens),
-        ("answer", cuts.answers, rules.max_answer_tokens),
+        ("prompt", [max(len(one.prompt), one.whole_prompt) for one in everything], prompt_limit),
+        ("answer", [len(one.answer) - 1 for one in everything], answer_limit),
     ):
-        if lengths:
+        if cut := sum(length > limit for length in lengths):
             fix = f"--max-{part}-tokens {max(lengths)} fits all"
-            clauses.append(f"{len(lengths)} {part}s cut to {limit} tokens ({fix})")
+            clauses.append(f"{cut} {part}s cut to {limit} tokens ({fix})")
     return "; ".join(clauses)
 
 

@@ -10,6 +10,7 @@ from peft import PeftModel, load_peft_weights
 
 from ilora_core.cli import InputError, loading, say
 from ilora_core.model.weights import Model, vocabulary_size
+from ilora_core.run.base_model import require_same_base
 
 _FIX = "restore its files, or give the --model that it was trained on"
 # These ways to initialise LoRA take a part out of the base weights, again at every load.
@@ -31,7 +32,7 @@ def trains_base_weights(config: dict[str, Any]) -> bool:
     return bool(config.get("modules_to_save")) or config.get("bias", "none") != "none"
 
 
-def check_adapter(folder: str | Path, base: str, is_quantized: bool, is_sharded: bool) -> None:
+def check_adapter(folder: str | Path, is_quantized: bool, is_sharded: bool) -> None:
     """Warn of an adapter that may not give what it was trained to, and refuse one that cannot."""
     config = read_adapter_config(folder)
     init = str(config.get("init_lora_weights")).lower()
@@ -46,15 +47,21 @@ def check_adapter(folder: str | Path, base: str, is_quantized: bool, is_sharded:
             f"The adapter {folder} cannot be loaded the same way twice: {init} rebuilds the base "
             f"weights, here from a fixed seed and not as in its training; {_CONVERT}"
         )
-    named = config.get("base_model_name_or_path")
-    if named and not _is_same_model(named, base):
-        say(f"The adapter {folder} was trained on {named}; check that --model {base} is that model")
 
 
-def _is_same_model(named: str, base: str) -> bool:
-    """A relative path was written from a working directory that may not be this one."""
-    path = Path(base).resolve()
-    return Path(named).resolve() == path or path.match(named.lstrip("./") or "*")
+def check_base(folder: str | Path, base: str) -> None:
+    """Refuse an adapter that was trained on another model."""
+    for parent in Path(folder).resolve().parents:
+        if parent.name == "adapters" and (parent.parent / "config.json").is_file():
+            run = json.loads((parent.parent / "config.json").read_bytes())
+            known = run["model"], run.get("revision"), run["digests"]["model"]
+            return require_same_base(f"the adapter {folder}", base, *known)
+    config = json.loads(Path(folder, "adapter_config.json").read_bytes())
+    if named := config.get("base_model_name_or_path"):
+        # A relative path was written from some folder above the adapter.
+        places = [parent / named for parent in Path(folder).resolve().parents]
+        named = next((str(place) for place in places if place.is_dir()), named)
+        require_same_base(f"the adapter {folder}", base, named, config.get("revision"))
 
 
 def saved_embedding_rows(model: Model, folder: str | Path) -> int | None:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig
 
-from ilora_core.cli import InputError, say
+from ilora_core.cli import InputError
 from ilora_core.data.examples import Task
 
 
@@ -51,19 +51,21 @@ def check_finite(module: nn.Module, what: str, trainable_only: bool = False) -> 
             raise InputError(f"{what} has NaN or infinite values in the weight {name}; {fix}")
 
 
+def check_logits(logits: Tensor) -> None:
+    """After an overflow a model still picks a token, and that would be scored as its answer."""
+    if not logits.isfinite().all():
+        fix = "if --dtype is float16 they overflow it, so use bfloat16 or float32 in a new run"
+        raise InputError(f"the model's logits are not finite; {fix}")
+
+
 @torch.no_grad()
-def check_end_token(head: Tensor, tokenizer: PreTrainedTokenizerBase, name: str) -> None:
-    """Warn if the token that closes a turn was never trained, as in many a base model.
+def is_trained_token(head: Tensor, token: int) -> bool:
+    """Many a base model has a chat template, but has never seen the token that closes a turn.
 
     Its row of the frozen head is then zero, or that of the other unused tokens, so no hidden state
     can single it out. In SmolLM2-135M the gap is 1.5% of a row's length, and 14% once instructed.
     """
-    row = head[tokenizer.eos_token_id].float()
+    row = head[token].float()
     gaps = torch.cat([(part.float() - row).norm(dim=1) for part in head.split(4096)])
-    gaps[tokenizer.eos_token_id] = row.norm()
-    if gaps.min() < 0.05 * head.norm(dim=1).float().mean():
-        say(
-            f"{tokenizer.eos_token}, which closes a turn, is untrained in --model {name}, so "
-            "answers may never stop; use its instruct version, leave out --chat-template, or pass "
-            "--lora-targets all-linear lm_head"
-        )
+    gaps[token] = row.norm()
+    return bool(gaps.min() >= 0.05 * head.norm(dim=1).float().mean())

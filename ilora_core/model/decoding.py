@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ilora_core.data.examples import Example, Seed
 from ilora_core.model import padded
+from ilora_core.model.checks import check_logits
 from ilora_core.model.fast import drafting
 from ilora_core.model.fast.cache import DECODING_FACTOR, Cache, prefixed_families
 from ilora_core.model.fast.cuda_graphs import GraphedCache, can_replay
@@ -52,11 +53,14 @@ def generate(
             return False
         return settled(text_of(answer)) is not None
 
-    prompts = [example.prompt_ids for example in examples]
-    for i, answer in _answers(model, prompts, limit, end, max_tokens, soft, is_read):
-        text = text_of(answer)
-        part = settled(text) if settled else None
-        yield i, (text if part is None else part).strip()
+    limits = [min(example.answer_limit or limit, limit) for example in examples]
+    for own_limit in sorted(set(limits)):
+        group = [i for i in range(len(examples)) if limits[i] == own_limit]
+        prompts = [examples[i].prompt_ids for i in group]
+        for i, answer in _answers(model, prompts, own_limit, end, max_tokens, soft, is_read):
+            text = text_of(answer)
+            part = settled(text) if settled else None
+            yield group[i], (text if part is None else part).strip()
 
 
 def sample(
@@ -98,11 +102,13 @@ def _answers(
 ) -> Iterator[tuple[int, list[int]]]:
     """Each prompt's index and its answer's tokens, in batches of prompts of like length."""
     model = unwrapped(model)
+    highest: list[Tensor] = []  # each step's largest logit, which shows an overflow
 
     def is_done(answer: list[int]) -> bool:
         return answer[-1] == end or len(answer) == limit or is_read(answer)
 
     def choose(batch: list[int], logits: Tensor, places: list[tuple[int, int]]) -> Tensor:
+        highest.append(logits.amax())
         return perturb(logits, [(batch[i], step) for i, step in places]) if perturb else logits
 
     for family, prefix in prefixed_families(model, prompts, soft, max_tokens):
@@ -118,4 +124,6 @@ def _answers(
                     del cache, logits  # or they would stand beside the next batch's
                 else:
                     answers = padded.decode(model, rows, limit, end, soft, noisy)
+            check_logits(torch.stack(highest))
+            highest.clear()
             yield from zip(batch, answers, strict=True)

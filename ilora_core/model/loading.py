@@ -8,8 +8,14 @@ from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, BitsAndBytesConfig
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    BitsAndBytesConfig,
+    PreTrainedConfig,
+)
 
 from ilora_core.cli import InputError, loading, say
 from ilora_core.data.examples import Task
@@ -39,14 +45,14 @@ def load_model(
     name, will_train = setup.name, lora_names is not None
     trains_base = setup.trains_all_weights
     if adapter:
-        adapters.check_adapter(adapter, name, bool(setup.quantize), setup.shard)
+        adapters.check_adapter(adapter, bool(setup.quantize), setup.shard)
+        adapters.check_base(adapter, name)
         trains_base = adapters.trains_base_weights(adapters.read_adapter_config(adapter))
     dtype = "float32" if trains_base else setup.dtype  # small updates would round away in 16 bits
     is_mixed = dtype != setup.dtype and setup.mixed_precision
 
-    config = load_config(name)
-    with loading(f"--model {name}"), torch.device("meta"):  # the shapes, with no weights
-        outline = _auto_class(name).from_config(config, dtype=dtype, trust_remote_code=False)
+    outline = load_outline(name, setup.revision, dtype)
+    config = outline.config
     checks.check_positions(config, tasks, soft_tokens, answer_tokens)
     rows = adapters.saved_embedding_rows(outline, adapter) if adapter else None
     checks.check_tokens(tasks, rows or vocabulary_size(outline), name)
@@ -63,7 +69,9 @@ def load_model(
         say("This processor only emulates bfloat16: --dtype float32 is several times as fast")
     precision = f"{dtype}, computing in {setup.dtype}," if is_mixed else setup.quantize or dtype
     say(f"Loading {name} in {precision} on {setup.device} (the first use downloads it)")
-    read = partial(read_weights, name, dtype, setup.dtype if setup.quantize else None)
+    read = partial(
+        read_weights, name, setup.revision, dtype, setup.dtype if setup.quantize else None
+    )
     if setup.shard and world_size() > 1:
         model = load_sharded(read, outline, setup.device)
     else:
@@ -78,22 +86,43 @@ def load_model(
     return model
 
 
-def _auto_class(name: str) -> Any:
-    return AutoModelForSeq2SeqLM if load_config(name).is_encoder_decoder else AutoModelForCausalLM
+def _auto_class(config: PreTrainedConfig) -> Any:
+    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
 
 
-def read_weights(name: str, dtype: str, nf4: str | None = None, **options: Any) -> Model:
+def load_outline(name: str, revision: str | None, dtype: str) -> Model:
+    """The model's shapes, with no weights."""
+    config = load_config(name, revision)
+    with loading(f"--model {name}"), torch.device("meta"):
+        return _auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
+
+
+def read_head(name: str, revision: str | None) -> Tensor | None:
+    """The weights of the vocabulary head, read without the layers. None if they are quantised."""
+    outline = load_outline(name, revision, "float32")
+    if hasattr(outline.config, "quantization_config"):
+        return None
+    tables = outline.get_input_embeddings().weight, outline.get_output_embeddings().weight
+    weights = outline.named_parameters(remove_duplicate=False)
+    places = {key: "cpu" if any(w is table for table in tables) else "meta" for key, w in weights}
+    return read_weights(name, revision, "float32", device_map=places).get_output_embeddings().weight
+
+
+def read_weights(
+    name: str, revision: str | None, dtype: str, nf4: str | None = None, **options: Any
+) -> Model:
     """`from_pretrained`, which here runs no downloaded code, and makes up no missing weight.
 
     With `nf4` the layers' weights are held in 4 bits, and computed with in that type.
     """
     transformers.logging.disable_progress_bar()
-    auto_class = _auto_class(name)
+    auto_class = _auto_class(load_config(name, revision))
     if nf4:
         options["quantization_config"] = _nf4_config(getattr(torch, nf4))
     with loading(f"--model {name}"):
         model, report = auto_class.from_pretrained(
             name,
+            revision=revision,
             dtype=getattr(torch, dtype),
             trust_remote_code=False,
             use_kernels=False,  # else, on CUDA, it downloads code from the Hub and runs it
@@ -102,6 +131,7 @@ def read_weights(name: str, dtype: str, nf4: str | None = None, **options: Any) 
         )
         if report["missing_keys"]:  # Transformers would fill them with noise
             raise ValueError(f"its files lack the weight {min(report['missing_keys'])}")
+    vars(model)["revision"] = revision  # for what is saved from it
     return model
 
 

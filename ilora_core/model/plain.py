@@ -16,7 +16,7 @@ from transformers import (
 
 from ilora_core.cli import loading
 from ilora_core.data.examples import Example
-from ilora_core.model.adapters import check_adapter, with_adapter
+from ilora_core.model.adapters import check_adapter, check_base, with_adapter
 from ilora_core.model.loading import read_weights
 from ilora_core.model.weights import Model
 
@@ -36,18 +36,25 @@ def is_lora(folder: Path) -> bool:
 
 
 def load_plain(
-    name: str, dtype: str, device: torch.device, adapter: Path | None = None, nf4: bool = False
+    name: str,
+    revision: str | None,
+    dtype: str,
+    device: torch.device,
+    adapter: Path | None = None,
+    nf4: bool = False,
 ) -> Model:
     """A model with no layer replaced, and perhaps an adapter of any kind.
 
     With `nf4` its weights are rounded to 4 bits and back, as a --quantize run met them.
     """
-    model = read_weights(name, dtype, dtype if nf4 else None, device_map=device)
+    if adapter:
+        check_base(adapter, name)
+    model = read_weights(name, revision, dtype, dtype if nf4 else None, device_map=device)
     if getattr(model, "is_quantized", False):  # no update can be added to packed weights
         with loading(f"--model {name}"):
             model = model.dequantize(getattr(torch, dtype))
     if adapter and is_lora(adapter):
-        check_adapter(adapter, name, is_quantized=nf4, is_sharded=False)
+        check_adapter(adapter, is_quantized=nf4, is_sharded=False)
         model = with_adapter(model, adapter)
     elif adapter:
         fix = "give the --model that it was trained on"

@@ -34,6 +34,7 @@ def save_adapter(model: Model, folder: Path) -> None:
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
     path = folder / "adapter_config.json"
     config = json.loads(path.read_text(encoding="utf-8"))
+    config["revision"] = getattr(model, "revision", None)
     if isinstance(config["target_modules"], list):
         config["target_modules"].sort()  # a set, whose order differs from process to process
     path.write_text(json.dumps(config, indent=2, sort_keys=True), encoding="utf-8")
@@ -44,7 +45,9 @@ def _save_whole_model(model: Model, folder: Path) -> None:
     copies = {w.data_ptr(): w.to("cpu", copy=True) for w in weights.values()}  # ties stay tied
     weights = {name: copies[weight.data_ptr()] for name, weight in weights.items()}
     model.save_pretrained(str(folder), state_dict=weights)
-    tokenizer = AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False)
+    tokenizer = AutoTokenizer.from_pretrained(
+        model.name_or_path, revision=getattr(model, "revision", None), trust_remote_code=False
+    )
     tokenizer.save_pretrained(folder)
 
 
@@ -53,6 +56,7 @@ def save_prompt(model: Model, soft: Tensor, own: dict[str, Tensor], folder: Path
     config = PromptTuningConfig(
         task_type=task_type(model),
         base_model_name_or_path=model.name_or_path,
+        revision=getattr(model, "revision", None),
         num_virtual_tokens=len(soft),
         token_dim=soft.shape[1],
         num_transformer_submodules=1,  # of an encoder-decoder, the encoder alone

@@ -9,6 +9,7 @@ import torch
 class Setup:
     name: str  # a Hugging Face name, or a folder
     device: torch.device
+    revision: str | None = None  # of a Hub model
     dtype: str = "float32"
     quantize: str | None = None
     shard: bool = False

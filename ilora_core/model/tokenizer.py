@@ -9,11 +9,11 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 from ilora_core.cli import InputError, loading, say
 
 
-def load_config(name: str) -> PreTrainedConfig:
+def load_config(name: str, revision: str | None) -> PreTrainedConfig:
     """The config of a causal or an encoder-decoder language model."""
     transformers.logging.set_verbosity_error()
     with loading(f"--model {name}"):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     kind = type(config)
     if config.is_encoder_decoder:
         writes_text = kind in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
@@ -26,13 +26,13 @@ def load_config(name: str) -> PreTrainedConfig:
 
 
 def load_tokenizer(
-    name: str, chat_template: bool, adapter: str | Path | None = None
+    name: str, revision: str | None, chat_template: bool, adapter: str | Path | None = None
 ) -> PreTrainedTokenizerBase:
     """The model's tokenizer, or the adapter's if that adds tokens."""
-    config = load_config(name)
+    config = load_config(name, revision)
     tokenizer: PreTrainedTokenizerBase
     with loading(f"--model {name}"):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     own = adapter_tokenizer(adapter)
     if own is not None and len(own) > len(tokenizer):
         tokenizer = own

@@ -23,6 +23,7 @@ class Checkpoint(TypedDict, total=False):
     on_host: list[str]  # the keys of `state` that were kept off the accelerator
     optimizer: dict[str, Any]
     validation_losses: list[float]  # of that task so far
+    best: dict[str, Tensor]  # the state at the lowest of those, under --patience
     log_bytes: int
     predictions: list[str]  # the files that had been scored
     inherited: bool  # not stored: it comes from the run that --continue-from names

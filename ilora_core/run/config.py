@@ -1,7 +1,5 @@
 """A run's config.json: what defines a run, and how two runs differ."""
 
-import hashlib
-import inspect
 import json
 from collections.abc import Set
 from importlib.metadata import version
@@ -9,7 +7,9 @@ from pathlib import Path
 
 from ilora_core.cli import Flags, InputError, say
 from ilora_core.data.tasks import epochs_per_task
+from ilora_core.run.base_model import model_digests
 from ilora_core.run.migration import FORMAT, UNKNOWN, first_release_digest, upgrade
+from ilora_core.run.script import script_version
 from ilora_core.run.storage import broadcast_json
 
 # Free to change on a resume. The data and the model are held to their digests, not their paths.
@@ -18,11 +18,10 @@ PATH_FLAGS |= {"captions", "general", "general_test", "glue", "superglue"}
 PATH_FLAGS |= {"memory_colors", "blimp", "lama"}
 FREE_FLAGS = PATH_FLAGS | {"out", "preset", "order", "report", "checkpoint_every"}
 FREE_FLAGS |= {"micro_batch_tokens", "gradient_checkpointing", "device", "shard", "compile"}
-FREE_FLAGS |= {"prompt_field", "answer_field", "max_probe"}
-FREE_FLAGS |= {"mixed_precision", "reader", "has_chats"}  # these are settings, and not flags
-
-_WEIGHT_FILES = "config.json adapter_config.json tokenizer.json *.safetensors *model*.bin"
-_TOKENIZER_FILES = "chat_template.* *_config.json *_map.json vocab.* merges.txt *.model"
+FREE_FLAGS |= {"prompt_field", "answer_field", "encoding", "max_probe"}
+FREE_FLAGS |= {"mixed_precision", "reader", "keeps_best", "has_chats", "chosen"}  # not flags
+# Where the run chose these itself, a run that continues it chooses them again for the new data.
+FOLLOW_THE_DATA = {"max_prompt_tokens", "max_answer_tokens"}
 
 
 def make_config(settings: Flags, digests: dict[str, str]) -> Flags:
@@ -30,7 +29,7 @@ def make_config(settings: Flags, digests: dict[str, str]) -> Flags:
     paths = {name: _absolute(value) for name, value in settings.items() if name in PATH_FLAGS}
     versions = {name: version(name) for name in ("torch", "transformers", "peft")}
     config = {"format": FORMAT} | settings | paths
-    config["versions"] = versions | {"script": _script_digest()}
+    config["versions"] = versions | script_version()
     config["digests"] = model_digests(settings["model"]) | digests
     return json.loads(json.dumps(config))  # as it will be read back: a tuple becomes a list
 
@@ -51,39 +50,6 @@ def _absolute(path: str | list[str] | None) -> object:
     if isinstance(path, list):
         return [_absolute(item) for item in path]
     return str(Path(path).resolve()) if path and Path(path).exists() else path
-
-
-def _script_digest() -> str:
-    """A digest of the file whose `main` is running: empty in a notebook."""
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_name not in ("main", "<module>"):
-        frame = frame.f_back
-    script = Path(frame.f_code.co_filename if frame else "")
-    return file_digest(script) if script.is_file() else ""
-
-
-def file_digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
-
-
-def model_digests(model: str) -> dict[str, str]:
-    return {"model": model_digest(model), "tokenizer": model_digest(model, _TOKENIZER_FILES)}
-
-
-def model_digest(model: str, patterns: str = _WEIGHT_FILES) -> str:
-    """A hub model's name, or a digest of a folder's files from 64 evenly spaced blocks of each."""
-    if not Path(model).is_dir():
-        return model
-    digest = hashlib.sha256()
-    folder = Path(model, "model") if Path(model, "model").is_dir() else Path(model)  # in a run
-    for pattern in patterns.split():
-        for path in sorted([*folder.glob(pattern), *folder.glob(f"base/{pattern}")]):
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for start in range(0, size, max(size // 64, 65536)):
-                    file.seek(start)
-                    digest.update(file.read(65536))
-    return digest.hexdigest()
 
 
 def is_same_content(name: str, digest: str | None, stored: Flags, settings: Flags) -> bool:
@@ -113,6 +79,8 @@ def config_differences(stored: Flags, config: Flags, free: Set[str]) -> list[str
         return [f"its script is {stored['method']}, not {config['method']}"]
     flags = config.keys() - FREE_FLAGS - free - {"versions", "digests"}
     changed = [name for name in sorted(flags) if stored.get(name) != config[name]]
+    if stored.get("revision") is None and "revision" in changed:  # it has yet to be pinned
+        changed.remove("revision")
     if "epochs" in changed and config["study"] == "continual":
         earlier = epochs_by_task(stored)  # 2 and 2,2 are the same, and later tasks are free
         if epochs_by_task(config)[: len(earlier)] == earlier:

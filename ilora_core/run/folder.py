@@ -11,20 +11,21 @@ from typing import Any
 
 from torch import Tensor
 
-from ilora_core.cli import Flags, InputError, say
+from ilora_core.cli import Flags, InputError, as_typed, say
 from ilora_core.data.examples import Task
 from ilora_core.data.tasks import task_name
 from ilora_core.files import lock, unlock
+from ilora_core.run.base_model import model_digest
 from ilora_core.run.checkpoints import Checkpoint, broadcast_checkpoint
 from ilora_core.run.config import (
+    FOLLOW_THE_DATA,
     config_differences,
-    file_digest,
     make_config,
-    model_digest,
     read_config,
 )
 from ilora_core.run.migration import FORMAT
 from ilora_core.run.processes import gather, rank, start_processes
+from ilora_core.run.script import file_digest, is_other_code
 from ilora_core.run.storage import broadcast_json, write_json, write_once
 from ilora_core.run.tracking import Tracker
 
@@ -34,6 +35,7 @@ _INHERITED = ("adapters/[!.]*", "predictions/[!.]*", "samples/[!.]*", "log.jsonl
 @dataclass
 class Run:
     folder: Path
+    settings: Flags  # the script's own, in which defaults are chosen until training begins
     config: Flags  # config.json: every setting
     results: dict[str, Any]  # results.json, of either study: empty until the run is finished
     checkpoint: Checkpoint  # the one to resume from, until it is restored
@@ -46,6 +48,7 @@ class Run:
     _theta: Tensor | None = None
     _validation_due: Callable[[], float] | None = None  # at the end of this step
     _validation_losses: list[float] = field(default_factory=list)  # of this task
+    _best: dict[str, Tensor] = field(default_factory=dict)  # the state at the lowest of those
 
 
 def open_run(settings: Flags, tasks: Sequence[Task]) -> Run:
@@ -60,6 +63,7 @@ def open_run(settings: Flags, tasks: Sequence[Task]) -> Run:
     if settings.get("keep_prompts"):
         digests["keep_prompts"] = file_digest(Path(settings["keep_prompts"]))
     run = open_folder(settings | found, digests)
+    run.settings = settings
     if run.checkpoint:
         _require_scores(run, run.folder, "delete its checkpoint files to train again")
     elif settings["continue_from"] and not run.results:
@@ -87,11 +91,12 @@ def _continue(run: Run, earlier: Path) -> None:
     if results["stages"] != results["tasks"]:
         raise InputError(f"--continue-from: {stored['method']} learns no task in turn; start anew")
     if tasks[: len(old)] != old or tasks == old:
-        fix = f"pass --tasks {' '.join(old)} and then new ones"
+        fix = f"give a new task after {' '.join(old)}, with --data NEW_FILE or --tasks NAME"
         raise InputError(f"--continue-from {earlier}: {fix}")
     added = {task_name(spec) for spec in tasks[len(old) :]}
     digests = {n: d for n, d in run.config["digests"].items() if n.rpartition("/")[0] not in added}
-    differences = config_differences(stored, run.config | {"digests": digests}, {"tasks"})
+    free = {"tasks", *FOLLOW_THE_DATA.intersection(stored["chosen"])}
+    differences = config_differences(stored, run.config | {"digests": digests}, free)
     if differences:
         fix = "leave out the flag, and it is taken from that run"
         raise InputError(f"--continue-from {earlier}: {'; '.join(differences)}; {fix}")
@@ -125,20 +130,29 @@ def open_folder(settings: Flags, digests: dict[str, str], free: Set[str] = froze
     if not stored:
         if gather(any(path.is_file() for path in folder.rglob("[!.]*")))[0]:
             raise InputError(f"--out {folder} holds files but no run; choose a new or empty folder")
-        return Run(folder, config, {}, {}, 0)
+        return Run(folder, settings, config, {}, {}, 0)
     if differences := config_differences(stored, config, free):
         fix = "choose another --out, or repeat that run's command"
         raise InputError(f"{folder} holds another run: {'; '.join(differences)}; {fix}")
+    if is_other_code(stored):
+        fix = "choose another --out, or undo the edit"
+        raise InputError(f"{folder} holds a run from before this script was edited; {fix}")
     results = broadcast_json(folder / "results.json", "format", "method")
-    if stored["versions"].get("script") not in (None, config["versions"]["script"]):
-        what = "its results came from" if results else "it was begun by"
-        say(f"{folder}: the script has changed, so {what} other code; a new --out starts anew")
     if results:
         config["versions"] = stored["versions"]
-        return Run(folder, config, results, {}, 0)
+        return Run(folder, settings, config, results, {}, 0)
     checkpoint = broadcast_checkpoint(folder)
     say(f"Resuming {folder}")
-    return Run(folder, config, {}, checkpoint, checkpoint.get("task", 0))
+    return Run(folder, settings, config, {}, checkpoint, checkpoint.get("task", 0))
+
+
+def write_config(run: Run) -> None:
+    """Write config.json, with the defaults that were chosen from the model and the data."""
+    chosen = {name: run.settings[name] for name in run.settings["chosen"]}
+    run.config |= chosen | {"chosen": list(chosen)}
+    if chosen.keys() - {"revision"}:
+        say(f"Chosen for this model and data: {as_typed(chosen)}")
+    write_json(run.folder / "config.json", run.config)
 
 
 def begin(run: Run) -> None:
@@ -146,9 +160,9 @@ def begin(run: Run) -> None:
 
     Call it once the model has loaded, so that bad input leaves no run behind.
     """
+    write_config(run)
     if rank() > 0:
         return
-    write_json(run.folder / "config.json", run.config)
     if run.checkpoint.get("inherited"):
         earlier = Path(run.config["continue_from"])
         for pattern in _INHERITED:

@@ -14,10 +14,11 @@ from typing import Any
 
 from ilora_core.cli import Flags, InputError
 from ilora_core.data.examples import Example
+from ilora_core.data.holdout import held_by_position
 from ilora_core.data.layouts import ANSWER_FIELDS, PROMPT_FIELDS, Fields, named_fields
-from ilora_core.data.splits import split_files
+from ilora_core.data.splits import split_files, task_sources
 from ilora_core.data.tables import Row, json_rows, read_records, read_rows, read_text, text_field
-from ilora_core.data.tasks import digest, held_prompts, task_name
+from ilora_core.data.tasks import digest, task_name
 from ilora_core.data.turns import Chat, example_of, turn
 
 FORMAT = 2
@@ -27,6 +28,7 @@ UNKNOWN = "unknown"  # in place of a digest that the run did not record
 _REPLAY = {"replay_share": None, "balanced_memory": False}
 _PROMPTS = {"with_lora": False, "lora_lr_ratio": 0.07}
 _FORMAT_1: dict[str, Flags] = {
+    "both": {"revision": None, "encoding": None, "chosen": []},
     "continual": {
         "train_turns": "last",
         "device": None,
@@ -38,6 +40,7 @@ _FORMAT_1: dict[str, Flags] = {
         "eval_every": None,
         "patience": None,
         "order": None,
+        "keeps_best": False,
     },
     "bert": {
         "device": None,
@@ -47,12 +50,20 @@ _FORMAT_1: dict[str, Flags] = {
         "lama": None,
         "memory_colors": None,
         "max_probe": 30,
+        "reader": 2,
     },
     "ilora": _REPLAY | {"mse_layers": "last"},
     "er": _REPLAY,
+    "surprise_replay": {"balanced_memory": False},
     "l2p": _PROMPTS | {"diversify": False},
     "progressive_prompts": _PROMPTS,
-    "study": {"max_pairs": None, "adapters_lr": None, "ilora_lr": None, "demo": False},
+    "study": {
+        "max_pairs": None,
+        "max_facts": None,
+        "adapters_lr": None,
+        "ilora_lr": None,
+        "demo": False,
+    },
 }
 
 
@@ -64,9 +75,10 @@ def upgrade(config: Flags, folder: Path) -> Flags:
     if config["format"] == FORMAT:
         return config
     study = "continual" if "max_answer_tokens" in config else "bert"
-    config = _FORMAT_1[study] | _FORMAT_1.get(config["method"], {}) | config
-    versions, new_digests = config.get("versions", {}), ["tokenizer"]
+    config = _FORMAT_1["both"] | _FORMAT_1[study] | _FORMAT_1.get(config["method"], {}) | config
+    versions, new_digests = config.get("versions", {}) | {"is_shipped": True}, ["tokenizer"]
     if study == "continual":
+        config["data"] = config["data"] and [config["data"]]
         config["reader"] = int(versions.get("reader", 1))
         new_digests += [f"{task_name(spec)}/turns" for spec in config["tasks"]]
     digests = config["digests"] | dict.fromkeys(new_digests, UNKNOWN)
@@ -82,8 +94,10 @@ def first_release_digest(name: str, stored: Flags, settings: Flags) -> str | Non
     if stored.get("reader") != 1 or "/" not in name:
         return None
     task, _, split = name.rpartition("/")
-    folder = Path(settings["data"] or "", task)
-    fields = named_fields(settings["prompt_field"], settings["answer_field"])
+    folder = task_sources(settings["data"] or []).get(task, Path())
+    fields = named_fields(
+        settings["prompt_field"], settings["answer_field"], settings["encoding"], 1
+    )
     prompts = set(fields.prompt or [names[-1] for names in PROMPT_FIELDS])
     answers = {fields.answer} if fields.answer else set(ANSWER_FIELDS)
     try:
@@ -96,7 +110,7 @@ def first_release_digest(name: str, stored: Flags, settings: Flags) -> str | Non
             )
         ]
         if is_held_out:
-            held = held_prompts(examples, settings["data_seed"])
+            held = held_by_position(examples, settings["data_seed"])
             examples = [e for e in examples if (e.prompt in held) == (split == "test")]
     except (InputError, LookupError, TypeError, AttributeError):  # it could not read this file
         return None

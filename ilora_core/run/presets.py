@@ -8,6 +8,14 @@ from collections.abc import Sequence
 from ilora_core.cli import InputError
 from ilora_core.scoring.answers import KNOWN_METRICS
 
+# The demo's settings. A preset takes those that it does not name, so neither chooses any itself.
+DEMO: dict[str, object] = {
+    "batch_size": 8,
+    "epochs": 1,
+    "max_prompt_tokens": 512,
+    "max_answer_tokens": 8,
+    "memory_fraction": 0.1,
+}
 # The I-LoRA paper's setting, as far as all methods share it. docs/methods.md gives the sources.
 PAPER = {
     "model": "meta-llama/Llama-2-7b-hf",

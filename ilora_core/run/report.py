@@ -32,6 +32,7 @@ class Results(TypedDict):
     split: str
     tasks: list[str]
     metrics: list[str]
+    training_scores: list[str]  # the tasks whose scored rows were trained on
     stages: list[str]
     zero_shot: Scores
     R: list[Scores]
@@ -49,6 +50,14 @@ def _labelled_rows(results: Mapping[str, Any]) -> list[tuple[str, Scores]]:
     return [("zero-shot", results["zero_shot"]), *trained]
 
 
+def metric_labels(results: Mapping[str, Any]) -> list[str]:
+    pairs, trained = (
+        zip(results["tasks"], results["metrics"], strict=True),
+        results.get("training_scores", []),
+    )
+    return [f"{metric}, training score" if task in trained else metric for task, metric in pairs]
+
+
 def _headline(results: Mapping[str, Any]) -> tuple[str, str]:
     data = f"{results['split']} split"
     if results["generated_data"]:
@@ -60,7 +69,7 @@ def _headline(results: Mapping[str, Any]) -> tuple[str, str]:
 
 def print_results(run: Run) -> Results:
     release(run)
-    table = [["", *run.results["tasks"]], ["", *run.results["metrics"]]]
+    table = [["", *run.results["tasks"]], ["", *metric_labels(run.results)]]
     for label, scores in _labelled_rows(run.results):
         table.append([label, *("-" if s is None else f"{s:.1f}" for s in scores)])
     title, summary = _headline(run.results)
@@ -107,7 +116,7 @@ def draw_scores(axes: Axes, results: Mapping[str, Any]) -> AxesImage:
     shown = {n: drawable(n, f"task {k}") for k, n in enumerate(results["tasks"], 1)}
     stages = [shown.get(stage, stage) for stage in results["stages"]]
     labels, rows = zip(*_labelled_rows({**results, "stages": stages}), strict=True)
-    columns = [f"{n} ({m})" for n, m in zip(shown.values(), results["metrics"], strict=True)]
+    columns = [f"{n} ({m})" for n, m in zip(shown.values(), metric_labels(results), strict=True)]
     cells = [[math.nan if value is None else value for value in row] for row in rows]
     for i, row in enumerate(rows):
         for j, value in enumerate(row):

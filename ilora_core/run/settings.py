@@ -6,25 +6,43 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ilora_core.cli import Flags, InputError
-from ilora_core.data.splits import available_tasks
+from ilora_core.data.splits import task_sources
 from ilora_core.data.tasks import task_name
-from ilora_core.run.config import FREE_FLAGS, PATH_FLAGS, epochs_by_task, read_config
-from ilora_core.run.presets import PAPER, PRESETS, preset_flags
+from ilora_core.run.config import (
+    FOLLOW_THE_DATA,
+    FREE_FLAGS,
+    PATH_FLAGS,
+    epochs_by_task,
+    read_config,
+)
+from ilora_core.run.presets import DEMO, PAPER, PRESETS, preset_flags
 from ilora_core.run.processes import default_dtype, device
+from ilora_core.run.script import is_other_code, own_name, script_version
 
 
 def resolve(method: str, flags: Flags, given: Flags) -> Flags:
     """Each setting as it was `given`, else as the run's folder has it, else as in `flags`."""
-    given = {"out": _default_folder(method, given)} | given
-    stored = read_config(Path(given["out"]))
-    if "continue_from" in given and not stored:
+    name = own_name(method)
+    out = given.get("out") or _default_folder(name, given)
+    stored = read_config(Path(out))
+    if "out" not in given and stored and is_other_code(stored):  # an edited script starts anew
+        out += "-" + script_version()["script"][:6]
+        stored = read_config(Path(out))
+    continues = "continue_from" in given and not stored
+    if continues:
         stored = read_config(Path(given["continue_from"]), must_be_continual=True)
-        if stored["method"] != method:
+        if stored["method"] not in (name, method):
             fix = "go on with that script, or pass its last adapter as --init-adapter"
             raise InputError(f"--continue-from gives a run of {stored['method']}; {fix}")
-    if stored.get("method") == method:
-        flags = flags | {name: stored[name] for name in flags if name in stored}
-    return flags | given | {"method": method}
+    if stored.get("method") in (name, method):
+        name = stored["method"]
+        flags = flags | {key: stored[key] for key in flags if key in stored}
+    if continues:
+        flags |= dict.fromkeys(FOLLOW_THE_DATA.intersection(stored["chosen"]))
+        flags["chosen"] = [key for key in stored["chosen"] if key not in FOLLOW_THE_DATA]
+    if given.get("model", flags["model"]) != flags["model"]:
+        flags = flags | {"revision": None}  # which was another model's
+    return flags | given | {"method": name, "out": out}
 
 
 def continual_settings(method: str, flags: Flags, typed: Flags, paper: Flags) -> Flags:
@@ -32,19 +50,21 @@ def continual_settings(method: str, flags: Flags, typed: Flags, paper: Flags) ->
     flags = flags | {"study": "continual"}
     if flags["device"]:
         flags["dtype"] = default_dtype(device(flags["device"]))
-    if flags["lora_rank"] == 0:
-        flags["lr"] = 1e-4  # LoRA's rate would wreck the pretrained weights
     preset = PAPER | paper if flags["preset"] else {}
     is_benchmark = flags["preset"] in PRESETS or flags["order"] is not None
     if is_benchmark:
         preset = preset_flags(flags["preset"], flags["order"], flags["tasks"])
+    if preset or not (flags["data"] or flags["continue_from"]):
+        flags |= {name: value for name, value in DEMO.items() if flags.get(name, "") is None}
+    if preset:
+        flags["chat_template"] = False  # no benchmark uses one
+    if flags["lora_rank"] == 0:  # a rate for LoRA would wreck the pretrained weights
+        preset.pop("lr", None)
     settings = resolve(method, flags, preset | typed)
     if is_benchmark:
         settings["tasks"] = preset["tasks"]  # any that were given, with the benchmark's metric
         if not settings["data"]:
             raise InputError(f"--preset {settings['preset']} needs --data; see docs/datasets.md")
-    if not settings["max_answer_tokens"]:
-        settings["max_answer_tokens"] = 128 if settings["data"] else 8
     if settings["patience"] and not settings["eval_every"]:
         raise InputError("--patience counts validation losses; add --eval-every N")
 
@@ -52,30 +72,44 @@ def continual_settings(method: str, flags: Flags, typed: Flags, paper: Flags) ->
     if settings["continue_from"] and tasks:
         if "tasks" not in stored:
             stored = read_config(Path(settings["continue_from"]), must_be_continual=True)
-        _add_earlier_tasks(settings, stored)
+        if "data" in typed:
+            _add_earlier_data(settings, stored, names_tasks="tasks" in preset | typed)
+        _add_earlier_tasks(settings, stored, typed.get("epochs"))
     elif settings["data"] and tasks and tasks == stored.get("tasks"):
         settings["tasks"] = tasks_if_present(tasks, settings["data"])  # other data is then refused
-    elif tasks and stored.get("method") == method:
+    elif tasks and stored.get("method") == settings["method"]:
         settings["tasks"] = with_metrics(tasks, stored["tasks"])
     return settings
 
 
-def _add_earlier_tasks(settings: Flags, earlier: Flags) -> None:
-    """With --continue-from, --tasks and --epochs may cover the earlier tasks, or only the new."""
-    names, epochs = [task_name(spec) for spec in settings["tasks"]], settings["epochs"]
-    settings["tasks"] = with_metrics(settings["tasks"], earlier["tasks"])
-    if task_name(earlier["tasks"][0]) in names:
-        return
+def _add_earlier_data(settings: Flags, earlier: Flags, names_tasks: bool) -> None:
+    """With --continue-from, --data may hold the new tasks alone, or the earlier ones too."""
+    old, given = [task_name(spec) for spec in earlier["tasks"]], task_sources(settings["data"])
+    has_all = given.keys() >= set(old) and (names_tasks or len(given) > 1)
+    if not has_all and not earlier["data"]:
+        raise InputError("--continue-from gives a run on the demo stream; leave out --data")
+    if not has_all:
+        settings["data"] = [*earlier["data"], *settings["data"]]
+    if not names_tasks:
+        sources = task_sources(settings["data"]).items()
+        new = [n for n, path in sources if n not in old and any(map(path.samefile, given.values()))]
+        settings["tasks"] = earlier["tasks"] + new
+
+
+def _add_earlier_tasks(settings: Flags, earlier: Flags, typed: int | list[int] | None) -> None:
+    """With --continue-from, --tasks and the `typed` --epochs may cover the new tasks alone."""
+    names, old_epochs = [task_name(spec) for spec in settings["tasks"]], epochs_by_task(earlier)
     left_out = [spec for spec in earlier["tasks"] if task_name(spec) not in names]
-    settings["tasks"] = left_out + settings["tasks"]
-    if isinstance(epochs, int) and isinstance(earlier["epochs"], int):
-        return
-    if epochs == earlier["epochs"] and len(settings["tasks"]) > len(earlier["tasks"]):
-        every = ",".join(map(str, [*epochs, *["N"] * len(names)]))
-        raise InputError(f"--continue-from: that run has epochs by task; pass --epochs {every}")
-    epochs = [epochs] * len(names) if isinstance(epochs, int) else epochs
-    if len(epochs) == len(names):
-        settings["epochs"] = epochs_by_task(earlier)[: len(left_out)] + epochs
+    if task_name(earlier["tasks"][0]) in names:
+        left_out = []
+    settings["tasks"] = left_out + with_metrics(settings["tasks"], earlier["tasks"])
+    added = len(settings["tasks"]) - len(old_epochs)
+    is_by_task = "epochs" in earlier["chosen"] or isinstance(earlier["epochs"], list)
+    if isinstance(typed, list):
+        if len(typed) == len(names):
+            settings["epochs"] = old_epochs[: len(left_out)] + typed
+    elif is_by_task and (added or typed in (None, old_epochs[-1])):
+        settings["epochs"] = old_epochs + [typed] * added  # None is chosen from the data
 
 
 def with_metrics(tasks: Sequence[str], stored_tasks: Sequence[str]) -> list[str]:
@@ -84,17 +118,18 @@ def with_metrics(tasks: Sequence[str], stored_tasks: Sequence[str]) -> list[str]
     return [stored.get(spec.rstrip("/"), spec) for spec in tasks]
 
 
-def tasks_if_present(stored_tasks: list[str], data: str) -> list[str] | None:
+def tasks_if_present(stored_tasks: list[str], data: list[str]) -> list[str] | None:
     """A run's tasks if --data has them all; else None, which means its own."""
-    present = available_tasks(Path(data)) if Path(data).exists() else []
+    present = task_sources(data) if all(Path(path).exists() for path in data) else {}
     return stored_tasks if all(task_name(spec) in present for spec in stored_tasks) else None
 
 
 def _default_folder(method: str, given: Flags) -> str:
     """A name from the script, the data and a digest of the other flags that define the run."""
     parts = [method]
-    if "data" in given:
-        data = Path(given["data"]).resolve()
+    paths = given.get("data", [])
+    for path in [paths] if isinstance(paths, str) else paths[-2:]:  # BERT's commands take just one
+        data = Path(path).resolve()
         parts.append(data.name.split(".")[0] if data.is_file() else data.name)
     unnamed = FREE_FLAGS - PATH_FLAGS | {"data"}
     defining = {name: value for name, value in given.items() if name not in unnamed}

@@ -39,6 +39,7 @@ def resume_task(
     first = run.checkpoint.get("step", 0)
     run._task, run._theta = name, state.get("theta")
     run._validation_losses = run.checkpoint.get("validation_losses", [])
+    run._best = run.checkpoint.get("best", {})
     if run.checkpoint:
         restore_weights(run, state)
         optimizer.load_state_dict(run.checkpoint["optimizer"])
@@ -51,6 +52,12 @@ def resume_task(
         run._validation_due = validation_loss if is_due else None
         yield step
         stops = done < steps and _has_stalled(run._validation_losses, patience)
+        losses = run._validation_losses
+        if is_due and patience and run.config["keeps_best"] and losses[-1] == min(losses):
+            run._best = {key: tensor.to("cpu", copy=True) for key, tensor in state.items()}
+        if stops or done == steps:  # the task ends with the state of its lowest validation loss
+            fill_state(state, {"state": run._best})
+            run._best = {}
         if stops or done == steps or done % run.config["checkpoint_every"] == 0:
             _save_checkpoint(run, t, done, state, optimizer)
         if stops:
@@ -119,6 +126,7 @@ def _save_checkpoint(
         on_host=[key for key, tensor in state.items() if tensor.is_cpu],
         optimizer=optimizer.state_dict(),
         validation_losses=run._validation_losses,
+        best=run._best,
     )
     write_checkpoint(run.folder, checkpoint)
 

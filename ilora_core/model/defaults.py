@@ -1,0 +1,56 @@
+"""The defaults that depend on the model: its chat template, its longest example and its rates."""
+
+import torch
+
+from ilora_core.model.checks import is_trained_token
+from ilora_core.model.loading import load_outline, read_head
+from ilora_core.model.memory import device_memory, longest_that_fits
+from ilora_core.model.setup import Setup
+from ilora_core.model.tokenizer import load_config, load_tokenizer
+from ilora_core.model.weights import Model, vocabulary_size
+
+
+def is_chat_model(name: str, revision: str | None) -> bool:
+    """Whether the model has a chat template, and was trained to close a turn as that does."""
+    if not load_tokenizer(name, revision, chat_template=False).chat_template:
+        return False
+    end_of_turn = load_tokenizer(name, revision, chat_template=True).eos_token_id
+    head = read_head(name, revision)
+    return head is None or is_trained_token(head, end_of_turn)
+
+
+def context_length(name: str, revision: str | None) -> int:
+    """The model's positions. T5 and recurrent models have no fixed number, and get a usual one."""
+    config = load_config(name, revision).get_text_config()
+    usual = getattr(config, "n_positions", 512) if config.is_encoder_decoder else 8192
+    return getattr(config, "max_position_embeddings", None) or usual
+
+
+def longest_example(setup: Setup) -> int:
+    """The most tokens that fit both the model's context and the device's memory."""
+    outline = load_outline(setup.name, setup.revision, setup.dtype)
+    fitting = longest_that_fits(outline, setup, device_memory(setup.device))
+    # Where little fits, the run names the flags that save memory, and does not cut the data away.
+    return min(context_length(setup.name, setup.revision), max(fitting, 1024))
+
+
+def lora_rate(model: Model) -> float:
+    """A wider model takes a lower rate: 2e-3 for SmolLM2-135M, and 1e-4 for a 7B model."""
+    width = model.config.get_text_config().hidden_size
+    return _rounded(min(2e-3, 2e-3 * (576 / width) ** 1.5))
+
+
+def full_rate(model: Model) -> float:
+    """For training all the weights, which LoRA's rate would wreck."""
+    return _rounded(lora_rate(model) / 20)
+
+
+def prompt_rate(model: Model) -> float:
+    """A soft prompt must move as far as embeddings lie apart, which is 100 times as far in T5."""
+    table = model.get_input_embeddings()
+    tokens = torch.arange(0, vocabulary_size(model), 16, device=model.device)
+    return _rounded(table(tokens).float().std().item() / 4)
+
+
+def _rounded(rate: float) -> float:
+    return float(f"{rate:.1g}")
