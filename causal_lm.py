@@ -21,6 +21,7 @@ A reader may skip the rest: it makes all that fast (fast/), and makes it fit in 
 """
 
 import argparse
+import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -38,7 +39,8 @@ if not find_spec("ilora_core"):
 
 import ilora_core.model.tokenizer
 from ilora_core.cli import InputError, bounded, choose, say
-from ilora_core.data.examples import Example, Task, answer_count
+from ilora_core.data.examples import Example, Task, answer_count, system_prompt
+from ilora_core.data.tokens import prompt_examples
 from ilora_core.model import defaults, learners
 from ilora_core.model.activations import (
     basis_bytes,
@@ -73,7 +75,7 @@ from ilora_core.model.pairs import (
     no_pairs,
     save_pairs,
 )
-from ilora_core.model.sampling import own_samples, prompt_examples, saved_samples
+from ilora_core.model.sampling import own_samples, saved_samples
 from ilora_core.model.saving import (
     read_learner,
     save_adapter,
@@ -104,8 +106,13 @@ __all__ = [
     "own_samples", "prompt_examples", "prompt_features", "random_embeddings", "reserve_memory",
     "save_adapter", "save_adapter_pool", "save_pairs", "save_pool", "save_prompt",
     "save_task_adapters", "saved_samples", "token_losses", "weights_swapped", "with_pool_prompts",
-    "with_soft_prompt",
+    "with_soft_prompt", "samples_by_task", "OWN_SAMPLES_HELP",
 ]  # fmt: skip
+
+OWN_SAMPLES_HELP = (
+    "how many questions the model writes and answers before training, so that it keeps what it "
+    "knew (default: 128 for a chat model or a single task; else 0, which is the published method)"
+)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -129,7 +136,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--init-adapter", metavar="DIR", help="start from this PEFT LoRA adapter, at its own rank")
     add("--lora-rank", type=bounded(int, 0), default=8, help="of the update B·A; 0: all weights")
     add("--lora-alpha", type=bounded(int, 1), default=16, help="the update is scaled by alpha / r")
-    add("--lora-targets", nargs="+", metavar="NAME", help="or all-linear (default: query, value)")
+    add(
+        "--lora-targets",
+        nargs="+",
+        metavar="NAME",
+        help="the layers that get LoRA (default: all-linear; in the demo and the presets, the "
+        "query and value weights, which are q_proj v_proj in a Llama)",
+    )
     add("--lr", type=bounded(float, 0), help="AdamW's peak rate (default: by the model's width)")
     add("--warmup", type=bounded(float, 0, 1), default=0.2, help="share of each task's steps")
     schedules = ["constant", "linear", "cosine"]
@@ -183,9 +196,10 @@ def load_base_model(args: argparse.Namespace, tasks: Sequence[Task], soft_tokens
         _warn_of_untrained_end(head.weight, load_tokenizer(args), args.model)
     if soft_tokens:
         choose(vars(args), lr=defaults.prompt_rate(model))
-    choose(
-        vars(args), lr=defaults.lora_rate(model) if args.lora_rank else defaults.full_rate(model)
-    )
+    elif args.lora_rank == 0:
+        choose(vars(args), lr=defaults.full_rate(model))
+    else:
+        choose(vars(args), lr=defaults.lora_rate(model, "all-linear" in targets))
     return model
 
 
@@ -218,14 +232,47 @@ def _check_flags(args: argparse.Namespace, soft_tokens: int) -> None:
 class Learner(learners.Learner):
     def predictor(self, tokenizer: PreTrainedTokenizerBase, args: argparse.Namespace) -> Predict:
         """`predict(examples)`, which yields each example's index and the learner's answer to it."""
-        limits = args.max_answer_tokens, micro_batch_tokens(self.model, args)
+        max_tokens = micro_batch_tokens(self.model, args)
 
         def predict(
-            examples: Sequence[Example], settled: Settled = None
+            examples: Sequence[Example],
+            settled: Settled = None,
+            limit: int = args.max_answer_tokens,
         ) -> Iterator[tuple[int, str]]:
-            return self.predict(tokenizer, *limits, examples, None if args.full_text else settled)
+            settled = None if args.full_text else settled
+            return self.predict(tokenizer, limit, max_tokens, examples, settled)
 
         return predict
+
+
+def samples_by_task(
+    model: Model,
+    tokenizer: PreTrainedTokenizerBase,
+    tasks: Sequence[Task],
+    args: argparse.Namespace,
+) -> list[list[Example]]:
+    """The --own-samples for each task. Call it after `eval.begin`, and before any training.
+
+    Tasks with the same system prompt share one file of samples in the run folder.
+    """
+    if not args.own_samples:
+        return [[] for _ in tasks]
+    write = partial(
+        own_samples,
+        model,
+        tokenizer,
+        args.own_samples,
+        (args.seed, "own"),
+        max_tokens=micro_batch_tokens(model, args),
+        chat_template=args.chat_template,
+    )
+    samples = []
+    for task in tasks:
+        system = system_prompt(task.train)
+        digest = hashlib.sha256(f"{args.own_samples} {system}".encode()).hexdigest()[:6]
+        path = Path(args.out, "samples", f"own-{digest}.jsonl")
+        samples.append(saved_samples(path, partial(write, system=system)))
+    return samples
 
 
 def load_saved_learner(

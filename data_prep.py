@@ -42,13 +42,14 @@ from ilora_core.data.examples import (
     draw_fraction,
     replay_count,
     step_count,
+    system_prompt,
     token_count,
     with_replay,
 )
 from ilora_core.data.layouts import READER, Fields, named_fields
 from ilora_core.data.tables import json_rows, read_rows, read_text
-from ilora_core.data.tasks import Sampling, epochs_per_task, usual_epochs
-from ilora_core.data.tokens import TokenRules
+from ilora_core.data.tasks import Sampling, epochs_per_task, usual_batch_size, usual_epochs
+from ilora_core.data.tokens import TokenRules, general_questions
 from ilora_core.datasets import download, streams, titles
 from ilora_core.files import new_folder
 
@@ -58,9 +59,17 @@ if TYPE_CHECKING:
 __all__ = [
     "Example", "FlagParser", "InputError", "Seed", "Task", "add_flags", "answer_count", "batch_at",
     "bounded", "draw", "draw_balanced", "draw_fraction", "json_rows", "read_rows", "read_tasks",
-    "read_text", "replay_count", "require_within_each_task", "say", "step_count", "token_count",
-    "tokenize", "warn_if_nothing_to_replay", "with_replay",
+    "read_text", "replay_count", "require_within_each_task", "say", "step_count", "system_prompt",
+    "token_count", "tokenize", "MEMORY_HELP", "REPLAY_HELP",
+    "warn_if_nothing_to_replay", "with_replay",
 ]  # fmt: skip
+
+MEMORY_HELP = "the share of each finished task that is kept (default: 0.1, or 200 examples if more)"
+REPLAY_HELP = "the share of each step that is old examples (default: old and new are shuffled)"
+_EPOCHS_HELP = (
+    "passes over each task: one number, or one for each task, as in 5,3,7 "
+    "(default: from 1 for a large task to 10 for a small one)"
+)
 
 
 def _epochs(text: str) -> int | list[int]:
@@ -79,8 +88,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-train", type=count, help="training examples per task (default: all)")
     add("--max-test", type=count, help="scored examples per task (default: all)")
     add("--seed", type=bounded(int, 0), default=0, help="picks first weights, batches and memory")
-    add("--epochs", type=_epochs, help="passes: one number, or one a task, as in 5,3,7")
-    add("--batch-size", type=count, help="examples a step, over all processes")
+    add("--epochs", type=_epochs, help=_EPOCHS_HELP)
+    add("--batch-size", type=count, help="examples a step (default: 8; for much data 16 or 32)")
     add("--eval-every", type=count, metavar="N", help="log the validation loss every N steps")
     add("--patience", type=count, metavar="N", help="end a task after N of those with no new best")
     parser.set_defaults(reader=READER, keeps_best=True, chosen=[])  # settings that are no flags
@@ -119,10 +128,11 @@ def read_tasks(args: argparse.Namespace) -> list[Task]:
     tasks = ilora_core.data.tasks.read_tasks(
         args.data, args.tasks, learned, _fields(args), sampling
     )
-    choose(vars(args), batch_size=8)
+    choose(vars(args), batch_size=usual_batch_size(tasks))
     epochs = epochs_per_task(args.epochs, len(tasks), len(learned))
     if None in epochs:
-        epochs = [count or usual_epochs(task) for count, task in zip(epochs, tasks, strict=True)]
+        usual = [usual_epochs(task) for task in tasks]
+        epochs = [given or chosen for given, chosen in zip(epochs, usual, strict=True)]
         args.epochs = None
         choose(vars(args), epochs=epochs if len(set(epochs)) > 1 else epochs[0])
     return [replace(task, epochs=count) for task, count in zip(tasks, epochs, strict=True)]
@@ -149,6 +159,9 @@ def tokenize(
     )
     tasks, prompt_limit, answer_limit = ilora_core.data.tokens.tokenize(tasks, tokenizer, rules)
     choose(vars(args), max_prompt_tokens=prompt_limit, max_answer_tokens=answer_limit)
+    if vars(args).get("verdict"):
+        questions = general_questions(tokenizer, rules, system_prompt(tasks[-1].train))
+        tasks[-1] = replace(tasks[-1], general_questions=questions)
     return tasks
 
 
@@ -162,11 +175,11 @@ def require_within_each_task(flag: str, interval: int, tasks: Sequence[Task], si
             )
 
 
-def warn_if_nothing_to_replay(tasks: Sequence[Task], memory_fraction: float) -> None:
-    if len(tasks) > 1 and memory_fraction > 0:
+def warn_if_nothing_to_replay(tasks: Sequence[Task], memory_fraction: float | None) -> None:
+    if len(tasks) > 1 and memory_fraction != 0:
         return
     cause = "there is only one task" if len(tasks) == 1 else "--memory-fraction is 0"
-    fix = "To keep what it knows without old data, use baselines/self_replay.py"
+    fix = "To keep what it knows without old data, use ilora.py"
     say(f"Nothing to replay: {cause}, so no old example guards the model. {fix}")
 
 

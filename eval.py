@@ -24,7 +24,7 @@ if not find_spec("ilora_core"):
 import data_prep
 import ilora_core.cli
 from ilora_core.cli import FlagParser, Flags, InputError, bounded, say, show
-from ilora_core.data.examples import Task
+from ilora_core.data.examples import Task, system_prompt
 from ilora_core.data.holdout import untrained
 from ilora_core.data.tables import Row, read_matrix, read_records, text_field
 from ilora_core.run import folder as run_folder
@@ -35,7 +35,7 @@ from ilora_core.run.launcher import launch
 from ilora_core.run.migration import FORMAT
 from ilora_core.run.presets import PRESETS
 from ilora_core.run.processes import gather, progress, rank, start_processes, world_size
-from ilora_core.run.report import MEASURES, Results, Scores, print_results, write_pictures
+from ilora_core.run.report import MEASURES, Results, Scores, print_results, read_log, write_pictures
 from ilora_core.run.settings import continual_settings, tasks_if_present, with_metrics
 from ilora_core.run.steps import Terms, end_step, is_already_learned, restore_weights, resume_task
 from ilora_core.run.storage import (
@@ -45,6 +45,8 @@ from ilora_core.run.storage import (
     write_once,
     write_text,
 )
+from ilora_core.run.verdict import verdict
+from ilora_core.scoring import questions
 from ilora_core.scoring.answers import METRIC_NAMES, complete_answer
 from ilora_core.scoring.metrics import score
 
@@ -72,6 +74,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--order", type=bounded(int, 1), metavar="N", help="the preset's published order of tasks")
     add("--continue-from", metavar="RUN", help="go on from that finished run, with more --tasks")
     add("--skip-untrained", action="store_true", help="score a task only once it is trained")
+    add(
+        "--verdict",
+        action=argparse.BooleanOptionalAction,
+        help="ask 60 general questions before and after training, and say in words what was "
+        "learned and kept (default: on with --data, unless there is a --preset)",
+    )
 
 
 def parse_flags(
@@ -211,9 +219,31 @@ def _stored_score(run: Run, stage: int, task: Task) -> float | None:
         raise InputError(f"{path} is damaged; restore it, or use another --out") from None
 
 
+def _ask_general_questions(run: Run, when: str, task: Task, predict: _Predict) -> None:
+    if _general_answers(run, when):
+        return
+    metric = "edit" if run.settings["chat_template"] else "exact"  # which reads one line alone
+    asked = replace(task, name="general questions", metric=metric, test=task.general_questions)
+    rows = predict_task(asked, partial(predict, limit=questions.ANSWER_TOKENS))
+    answers = [
+        {"question": question, "answer": row["prediction"]}
+        for question, row in zip(questions.QUESTIONS, rows, strict=True)
+    ]
+    write_json(run.folder / f"general-{when}.json", {"answers": answers})
+
+
+def _general_answers(run: Run, when: str) -> list[bool]:
+    """Which of the general questions the model answered rightly, before or after training."""
+    stored = broadcast_json(run.folder / f"general-{when}.json", "answers")
+    return [questions.is_right(row["question"], row["answer"]) for row in stored.get("answers", [])]
+
+
 def score_stage(run: Run, stage: int, tasks: Sequence[Task], predict: _Predict) -> None:
     """Score every task after `stage` tasks, but for those that were scored before a resume."""
-    if run.config["skip_untrained"] and (not stage or run._task in [task.name for task in tasks]):
+    is_in_turn = run._task in [task.name for task in tasks]  # and not all tasks at once
+    if tasks[-1].general_questions and (stage in (0, len(tasks)) or not is_in_turn):
+        _ask_general_questions(run, "after" if stage else "before", tasks[-1], predict)
+    if run.config["skip_untrained"] and (not stage or is_in_turn):
         tasks = tasks[:stage]
     for task in tasks:
         if _stored_score(run, stage, task) is not None:
@@ -251,6 +281,11 @@ def finish(run: Run, tasks: Sequence[Task], stages: Sequence[str]) -> Results:
         "R": R,
         **summarize(R, scores[0]),
     }
+    if system := system_prompt(tasks[-1].train):
+        run.results["system"] = system
+    before, after = _general_answers(run, "before"), _general_answers(run, "after")
+    if before and after:
+        run.results |= verdict(run.config, run.results, read_log(run.folder), before, after)
     if rank() == 0:
         write_pictures(run.folder, run.results)
     write_json(run.folder / "results.json", run.results)  # last: it marks the run as finished

@@ -5,10 +5,11 @@ is an exponential moving average (EMA) of its weights, and so lies between the o
 new. On replayed examples, the fast learner's hidden states are pulled towards the slow learner's.
 
 "Analyzing and Reducing Catastrophic Forgetting in Parameter Efficient Tuning" (2024). The comments
-name the lines of its Algorithm 1, and docs/methods.md lists what the paper leaves open.
+name the lines of its Algorithm 1, and docs/methods.md lists what the paper leaves open. One term is
+added to it: a KL divergence on --own-samples keeps what the model knew before the first task.
 
     torchrun ilora.py
-    torchrun --nproc-per-node 2 ilora.py --data DIR --tasks A B C --out RUN
+    torchrun ilora.py --model NAME --data FILE --out RUN
 """
 
 import argparse
@@ -24,7 +25,7 @@ from torch.nn.utils import clip_grad_norm_
 import causal_lm
 import data_prep
 import eval
-from causal_lm import answer_loss, hidden_states, learning_rate, weights_swapped
+from causal_lm import answer_logits, answer_loss, hidden_states, learning_rate, weights_swapped
 from data_prep import answer_count, batch_at, bounded, draw, draw_fraction, token_count
 
 
@@ -33,9 +34,11 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     for shared in (data_prep, causal_lm, eval):
         shared.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
-    add("--memory-fraction", type=bounded(float, 0, 1), default=0.1, help="share of a task kept")
+    add("--memory-fraction", type=bounded(float, 0, 1), help=data_prep.MEMORY_HELP)
     add("--balanced-memory", action="store_true", help="keep each answer equally often")
-    add("--replay-share", type=bounded(float, 0, 0.99), help="of a step (default: as shuffled)")
+    add("--replay-share", type=bounded(float, 0, 0.99), help=data_prep.REPLAY_HELP)
+    add("--own-samples", type=bounded(int, 0), metavar="N", help=causal_lm.OWN_SAMPLES_HELP)
+    add("--kl-weight", type=bounded(float, 0), default=3.0, help="weight of the KL on own samples")
     add("--memory-batch-size", type=bounded(int, 1), help="for the MSE (default: batch size / 4)")
     add("--gamma", type=bounded(float, 0), default=1.0, help="weight of the MSE, Eq. 4")
     add("--mse-layers", choices=["last", "all"], default="last", help="whose states it compares")
@@ -62,11 +65,11 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     run = eval.open_run(args, tasks)
     if run.results:
         return eval.report(run)
-    data_prep.warn_if_nothing_to_replay(tasks, args.memory_fraction)
     tokenizer = causal_lm.load_tokenizer(args)
     tasks = data_prep.tokenize(tasks, tokenizer, args)
     data_prep.require_within_each_task("--slow-every", args.slow_every, tasks, args.batch_size)
     model = causal_lm.load_base_model(args, tasks)
+    eval.choose(args, own_samples=128 if args.chat_template or len(tasks) == 1 else 0)
 
     torch.manual_seed(args.seed)
     targets = causal_lm.lora_targets(model, args.lora_targets)
@@ -78,9 +81,15 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     state["k"] = k = torch.tensor(0)  # steps so far, over all tasks
     recall_size = args.memory_batch_size or max(args.batch_size // 4, 1)
     keep = data_prep.draw_balanced if args.balanced_memory else draw_fraction
+    start = theta.clone()  # the model as it came, whose answers to its own samples are kept
 
     def cross_entropy(batch: Sequence[data_prep.Example]) -> torch.Tensor:
         return answer_loss(model, batch)
+
+    def divergence(batch: Sequence[data_prep.Example]) -> torch.Tensor:
+        with torch.no_grad(), weights_swapped(theta, start):
+            target = answer_logits(model, batch)
+        return causal_lm.kl_divergence(target, answer_logits(model, batch))
 
     def loss_as_scored(batch: Sequence[data_prep.Example]) -> torch.Tensor:
         with weights_swapped(theta, slow if args.learner == "slow" else theta):
@@ -98,6 +107,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
     eval.score_stage(run, 0, tasks, predict)
+    samples = causal_lm.samples_by_task(model, tokenizer, tasks, args)
 
     for t, task in list(enumerate(tasks))[run.first_task :]:  # lines 2 and 3: each task, each step
         memory = []  # line 16: the replay buffer M has a sample of each finished task
@@ -111,10 +121,12 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
         for step in eval.resume_task(run, t, task.name, steps, state, optimizer, validate):
             examples = batch_at(pool, step, args.batch_size, (args.seed, t))  # line 5: from D_t ∪ M
             recalled = draw(memory, recall_size, (args.seed, "recall", t, step))  # line 8: from M
+            own = draw(samples[t], recall_size, (args.seed, "own", t, step))
 
             grad.zero_()  # line 12: L = L_CE + γ·L_MSE, from lines 6 and 10
             loss = backward(cross_entropy, examples, answer_count(examples))
             mse = backward(hidden_state_mse, recalled, token_count(recalled), weight=args.gamma)
+            kl = backward(divergence, own, answer_count(own), weight=args.kl_weight)
 
             dist.all_reduce(grad)
             grad_norm = clip_grad_norm_(theta, 1.0)
@@ -126,8 +138,8 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
                 beta = min(1 - args.slow_every / int(k), args.beta)  # early on, a plain mean
                 slow.lerp_(theta, 1 - beta)
 
-            tokens = token_count(examples + recalled)
-            terms: eval.Terms = {"mse": mse, "slow_distance": torch.dist(slow, theta)}
+            tokens = token_count(examples + recalled + own)
+            terms: eval.Terms = {"mse": mse, "kl": kl, "slow_distance": torch.dist(slow, theta)}
             eval.end_step(run, loss=loss, tokens=tokens, grad_norm=grad_norm, lr=lr, **terms)
 
         learners = {"fast": theta.clone(), "slow": slow}

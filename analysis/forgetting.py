@@ -1,7 +1,8 @@
 """How much has tuning changed a model? For a run, any PEFT adapter, or a whole tuned model.
 
 The base model writes fresh samples. On them come the KL from the base to the tuned model, and how
-often both rank the same token first. Both answer easy general questions, side by side on a page.
+often both rank the same token first. Both answer easy general questions and follow instructions,
+under the run's system prompt, and a page shows their answers side by side.
 A picture shows the task's score against the KL, as the change is scaled from 0 to 1.
 
     python analysis/forgetting.py RUN --out DIR --ask "Say hello in Spanish."
@@ -32,16 +33,16 @@ import eval
 from analysis.common import forgetting_page, runs
 from analysis.common.forgetting_page import Answer, Measured
 from analysis.common.plain_learner import PlainLearner
+from analysis.common.texts import read_texts, text_windows
 from data_prep import Example, InputError, Task, bounded, say
 from ilora_core.cli import table_lines
-from ilora_core.data.encoding import encode
 from ilora_core.model import plain
 from ilora_core.model.tokenizer import load_config
 from ilora_core.run.base_model import model_digest
 from ilora_core.run.finished import Finished
 from ilora_core.run.gradients import group_by_length
 from ilora_core.run.processes import default_dtype, device, rank, start_processes, world_size
-from ilora_core.scoring import questions
+from ilora_core.scoring import instructions, questions
 
 _WINDOW = 256  # tokens of a --text that are read at a time
 
@@ -52,7 +53,7 @@ class _Probes:
 
     tokenizer: PreTrainedTokenizerBase
     tasks: list[Task]
-    prompts: list[Task]  # those of --ask, and then the built-in questions
+    prompts: list[Task]  # those of --ask, the built-in questions, and the built-in instructions
     texts: dict[str, list[Example]]
     samples: list[Example]  # this process's share
     targets: dict[int, Tensor]  # the base model's logits on each, so that it can leave the device
@@ -66,6 +67,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--adapter", type=Path, metavar="DIR", help="or a PEFT adapter of --model")
     add("--tuned", metavar="MODEL", help="or a whole model that was tuned from --model")
     add("--ask", nargs="+", default=[], metavar="TEXT", help="more prompts for both to answer")
+    add("--system", metavar="TEXT", help="the system prompt to ask under (default: the run's)")
     add("--text", nargs="+", default=[], metavar="FILE", help="report the loss on each")
     add("--max-kl", type=bounded(float, 0), help="exit with status 1 if the KL is above it")
     add("--data", nargs="+", metavar="PATH", help="tasks to score (default: the run's)")
@@ -77,7 +79,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--scales", nargs="*", type=bounded(float, 0, 1), default=[0.25, 0.5, 0.75], help="to try")
     add("--samples", type=count, default=48, help="texts that the base model writes")
     add("--sample-tokens", type=count, default=64, help="the most in a text, or in a chat's turn")
-    add("--answer-tokens", type=count, default=40, help="the most in an answer to a question")
+    add("--answer-tokens", type=count, default=64, help="the most in an answer to a question")
     add("--text-tokens", type=bounded(int, 2), default=16384, help="the most read of each --text")
     add("--max-test", type=count, default=50, help="scored examples per task")
     add("--seed", type=bounded(int, 0), default=0, help="picks the samples")
@@ -126,41 +128,19 @@ def _read_tasks(
     return [replace(task, test=task.test[: given.max_test]) for task in tasks]
 
 
-def _read_texts(paths: Sequence[str]) -> dict[str, str]:
-    texts = {path: data_prep.read_text(Path(path)) for path in paths}
-    for path, text in texts.items():
-        if len(text.strip()) < 2:
-            raise InputError(f"--text {path} is empty; give a file with some text")
-    return texts
-
-
-def _windows(
-    tokenizer: PreTrainedTokenizerBase, name: str, text: str, most: int, size: int
-) -> list[Example]:
-    """A text in pieces, each behind the start token. An encoder reads the first half of each."""
-    [ids] = encode(tokenizer, [text])
-    if len(ids) > most:
-        say(f"{name}: the loss is on its first {most} tokens; --text-tokens reads more")
-    ids, end = ids[:most], tokenizer.eos_token_id
-    start = end if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-    windows = []
-    for first in range(0, len(ids), size):
-        prompt, answer = [start], ids[first : first + size]
-        if getattr(tokenizer, "is_encoder_decoder", False):
-            prompt, answer = [*answer[: len(answer) // 2], end], answer[len(answer) // 2 :]
-        windows.append(Example("", "", prompt_ids=tuple(prompt), answer_ids=tuple(answer)))
-    return windows
-
-
 def _prompts(
-    tokenizer: PreTrainedTokenizerBase, asked: Sequence[str], chat: bool, limit: int
+    tokenizer: PreTrainedTokenizerBase, given: argparse.Namespace, chat: bool, limit: int
 ) -> list[Task]:
-    """A base model needs a cue to answer a question, and is stopped at the end of that line."""
-    texts = [text if chat else f"Question: {text}\nAnswer:" for text in questions.QUESTIONS]
-    prompts = causal_lm.prompt_examples(tokenizer, [*asked, *texts], chat, limit)
+    def task(name: str, metric: str, texts: Sequence[str]) -> Task:
+        prompts = causal_lm.prompt_examples(tokenizer, texts, chat, limit, given.system)
+        return Task(name, metric, [], prompts, {})
+
+    general = [questions.as_asked(text, chat) for text in questions.QUESTIONS]
+    instructed = [questions.as_asked(text, chat) for text in instructions.INSTRUCTIONS]
     return [
-        Task("your prompts", "edit", [], prompts[: len(asked)], {}),
-        Task("questions", "edit" if chat else "exact", [], prompts[len(asked) :], {}),
+        task("your prompts", "edit", given.ask),
+        task("questions", "edit" if chat else "exact", general),  # exact stops at the line's end
+        task("instructions", "edit", instructed),
     ]
 
 
@@ -219,12 +199,17 @@ def _measure(
     kl, agreement = _drift(learner, probes, max_tokens) if scale else (0.0, 1.0)
     limited = argparse.Namespace(**vars(args) | {"max_answer_tokens": answer_tokens})
     predict = learner.predictor(probes.tokenizer, limited)
-    rows = [row for task in probes.prompts if task.test for row in eval.predict_task(task, predict)]
-    answers = [row["prediction"] for row in rows]
-    right = map(
-        questions.is_right, answers[-len(questions.QUESTIONS) :], questions.QUESTIONS.values()
-    )
-    texts = probes.texts if scale in (0, 1) else {}
+
+    def answers_to(task: Task) -> list[str]:
+        return [row["prediction"] for row in eval.predict_task(task, predict)]
+
+    is_an_end = scale in (0, 1)  # the scales between them get the quick measures alone
+    asked, general, instructed = probes.prompts
+    answers = answers_to(general)
+    right = map(questions.is_right, questions.QUESTIONS, answers)
+    if is_an_end:
+        answers = [*answers_to(asked), *answers, *answers_to(instructed)]
+    texts = probes.texts if is_an_end else {}
     measured: Measured = {
         "scale": scale,
         "kl": kl,
@@ -254,6 +239,7 @@ def _fresh_samples(
         limit=given.sample_tokens,
         max_tokens=causal_lm.micro_batch_tokens(model, args),
         chat_template=args.chat_template,
+        system=given.system,
     )
     paths = [str(path) for path in given.run.glob("samples/*.jsonl")] if given.run else []
     files = [causal_lm.saved_samples(Path(path)) for path in eval.gather(paths)[0]]
@@ -295,9 +281,9 @@ def _measure_all(
     ) // 2
     if given.answer_tokens > room:
         raise InputError(f"{args.model} has few positions; pass --answer-tokens {room} or less")
-    prompts = _prompts(tokenizer, given.ask, args.chat_template, room)
+    prompts = _prompts(tokenizer, given, args.chat_template, room)
     windows = {
-        name: _windows(tokenizer, name, text, given.text_tokens, min(_WINDOW, room))
+        name: text_windows(tokenizer, name, text, given.text_tokens, min(_WINDOW, room))
         for name, text in texts.items()
     }
 
@@ -355,13 +341,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not all(text.strip() for text in given.ask):
         raise InputError("--ask has an empty prompt; give each one in quotes")
     args, run = _read_source(given)
-    tasks, texts = _read_tasks(given, args, run), _read_texts(given.text)
+    tasks, texts = _read_tasks(given, args, run), read_texts(given.text)
+    if given.system is None:
+        given.system = data_prep.system_prompt(tasks[-1].train) if tasks else ""
+        given.system = run.results.get("system", given.system) if run else given.system
     output = _open_output(given, args, run, tasks, texts)
     if not output.results:
         folder = run.learners[-1] if run else None
         models, count = _measure_all(given, args, folder, tasks, texts, output)
         base, tuned, name = models[0], models[-1], str(folder or given.adapter or given.tuned)
-        prompts = [*given.ask, *questions.QUESTIONS]
+        prompts = [*given.ask, *questions.QUESTIONS, *instructions.INSTRUCTIONS]
         answers = [
             Answer(prompt=prompt, base=before, tuned=after)
             for prompt, before, after in zip(
@@ -374,14 +363,16 @@ def main(argv: Sequence[str] | None = None) -> None:
             "kl": tuned["kl"],
             "agreement": tuned["agreement"],
             "samples": count,
+            "system": given.system,
             "answers": answers,
             "scales": models,
         }
-        page = forgetting_page.page(args.model, name, count, models, answers)
+        page = forgetting_page.page(results)
         output.finish(results, forgetting_page.draw(models), html=page)
     results = output.results
     shown = forgetting_page.answer_lines(results["answers"][: len(given.ask) + 3])
-    output.report(*table_lines(forgetting_page.score_rows(results["scales"])), *shown)
+    table = table_lines(forgetting_page.score_rows(results["scales"]))
+    output.report(*table, "", *forgetting_page.meaning(results), *shown)
     if given.max_kl is not None and results["kl"] > given.max_kl and rank() == 0:
         sys.exit(f"The KL, {results['kl']:.3g}, is above --max-kl {given.max_kl:g}")
 

@@ -32,7 +32,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     for shared in (data_prep, causal_lm, eval):
         shared.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
-    add("--memory-fraction", type=bounded(float, 0, 1), default=0.1, help="share of a task kept")
+    add("--memory-fraction", type=bounded(float, 0, 1), help=data_prep.MEMORY_HELP)
     add("--memory-batch-size", type=bounded(int, 1), help="of each draw (default: the batch size)")
     add("--logit-weight", type=bounded(float, 0), default=0.5, help="α, of the logits' MSE")
     add("--replay-weight", type=bounded(float, 0), default=0.5, help="β, of the replayed answers")

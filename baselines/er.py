@@ -6,6 +6,9 @@ the memory together, as in the I-LoRA paper.
 Chaudhry et al. (2019), "On Tiny Episodic Memories in Continual Learning". They add a batch of
 memory to every step, as --replay-share 0.5 does.
 
+What the model knew before the first task is in no memory. So it may write --own-samples, and a KL
+divergence then holds its answers to them in place. With --own-samples 0 this is plain replay.
+
     torchrun baselines/er.py
     torchrun --nproc-per-node 2 baselines/er.py --data DIR --tasks A B C --out RUN
 """
@@ -22,8 +25,8 @@ from torch.nn.utils import clip_grad_norm_
 import causal_lm
 import data_prep
 import eval
-from causal_lm import answer_loss, learning_rate
-from data_prep import answer_count, batch_at, bounded, draw_fraction, token_count
+from causal_lm import answer_logits, answer_loss, learning_rate, weights_swapped
+from data_prep import answer_count, batch_at, bounded, draw, draw_fraction, token_count
 
 
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -31,9 +34,11 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     for shared in (data_prep, causal_lm, eval):
         shared.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
-    add("--memory-fraction", type=bounded(float, 0, 1), default=0.1, help="share of a task kept")
+    add("--memory-fraction", type=bounded(float, 0, 1), help=data_prep.MEMORY_HELP)
     add("--balanced-memory", action="store_true", help="keep each answer equally often")
-    add("--replay-share", type=bounded(float, 0, 0.99), help="of a step (default: as shuffled)")
+    add("--replay-share", type=bounded(float, 0, 0.99), help=data_prep.REPLAY_HELP)
+    add("--own-samples", type=bounded(int, 0), metavar="N", help=causal_lm.OWN_SAMPLES_HELP)
+    add("--kl-weight", type=bounded(float, 0), default=3.0, help="weight of the KL on own samples")
     paper = {"memory_fraction": 0.1}
     return eval.parse_flags(parser, "er", argv, paper)
 
@@ -44,10 +49,10 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     run = eval.open_run(args, tasks)
     if run.results:
         return eval.report(run)
-    data_prep.warn_if_nothing_to_replay(tasks, args.memory_fraction)
     tokenizer = causal_lm.load_tokenizer(args)
     tasks = data_prep.tokenize(tasks, tokenizer, args)
     model = causal_lm.load_base_model(args, tasks)
+    eval.choose(args, own_samples=128 if args.chat_template or len(tasks) == 1 else 0)
 
     torch.manual_seed(args.seed)
     targets = causal_lm.lora_targets(model, args.lora_targets)
@@ -55,16 +60,24 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     model = causal_lm.make_trainable(model, lora)
     theta, grad = causal_lm.flatten_trainable(model.parameters())
     state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
+    recall_size = max(args.batch_size // 4, 1)
     keep = data_prep.draw_balanced if args.balanced_memory else draw_fraction
+    start = theta.clone()  # the model as it came, whose answers to its own samples are kept
 
     def cross_entropy(batch: Sequence[data_prep.Example]) -> torch.Tensor:
         return answer_loss(model, batch)
+
+    def divergence(batch: Sequence[data_prep.Example]) -> torch.Tensor:
+        with torch.no_grad(), weights_swapped(theta, start):
+            target = answer_logits(model, batch)
+        return causal_lm.kl_divergence(target, answer_logits(model, batch))
 
     max_tokens = causal_lm.micro_batch_tokens(model, args)
     backward = causal_lm.backward_into(grad, model, args)
     predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
     eval.score_stage(run, 0, tasks, predict)
+    samples = causal_lm.samples_by_task(model, tokenizer, tasks, args)
 
     for t, task in list(enumerate(tasks))[run.first_task :]:
         memory = []  # the replay buffer: a sample of each finished task
@@ -77,16 +90,19 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
 
         for step in eval.resume_task(run, t, task.name, steps, state, optimizer, validate):
             examples = batch_at(pool, step, args.batch_size, (args.seed, t))
+            own = draw(samples[t], recall_size, (args.seed, "own", t, step))
 
             grad.zero_()
             loss = backward(cross_entropy, examples, answer_count(examples))
+            kl = backward(divergence, own, answer_count(own), weight=args.kl_weight)
 
             dist.all_reduce(grad)
             grad_norm = clip_grad_norm_(theta, 1.0)
             optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
             optimizer.step()
 
-            eval.end_step(run, loss=loss, tokens=token_count(examples), grad_norm=grad_norm, lr=lr)
+            tokens = token_count(examples + own)
+            eval.end_step(run, loss=loss, tokens=tokens, kl=kl, grad_norm=grad_norm, lr=lr)
 
         eval.save_learner(run, t + 1, task.name, partial(causal_lm.save_adapter, model))
         eval.score_stage(run, t + 1, tasks, predict)

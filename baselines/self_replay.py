@@ -1,13 +1,13 @@
 """Self-replay: fine-tune with no old data, and keep the model that you had.
 
-Before each task the model writes text of its own: from its start token or, in a chat, a user's turn
-and then the reply. On a few of those samples a step, a KL over the whole vocabulary holds it to
-what it predicted as the task began. It needs no old example, so it works on a single data set.
+Before each task the model writes short questions of its own, and answers them. On a few of those
+samples a step, a KL divergence over the whole vocabulary holds it to what it predicted as the task
+began. It needs no old example, so it works on a single data set.
 
 After "Forgetting in Language Models: Capacity, Optimization, and Self-Generated Replay" (Marek et
 al., 2026), https://arxiv.org/abs/2605.26097. docs/one-data-set.md has the results.
 
-    python baselines/self_replay.py --model NAME --chat-template --data FILE --out RUN
+    python baselines/self_replay.py --model NAME --data FILE --out RUN
     torchrun --nproc-per-node 2 baselines/self_replay.py --data DIR --tasks A B C --out RUN
 """
 
@@ -35,7 +35,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     add, count = parser.add_argument_group("method").add_argument, bounded(int, 1)
     add("--kl-weight", type=bounded(float, 0), default=3.0, help="c in L = CE + c·KL")
     add("--samples", type=count, default=128, help="the most that the model writes for a task")
-    add("--sample-tokens", type=count, default=32, help="the most in a text, or in a chat's turn")
+    add("--sample-tokens", type=count, default=16, help="the most in a text, or in a chat's turn")
     add("--kl-batch-size", type=count, help="samples a step (default: batch size / 4)")
     add("--kl-every", type=count, default=1, help="take that many steps' samples in one pass")
     add("--keep-prompts", metavar="FILE", help="half the samples answer these: .txt, one a line")
@@ -96,6 +96,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
                 max_tokens=max_tokens,
                 chat_template=args.chat_template,
                 prompts=prompts,
+                system=data_prep.system_prompt(tasks[t].train),
             )
 
     max_tokens = causal_lm.micro_batch_tokens(model, args)

@@ -32,7 +32,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     for shared in (data_prep, causal_lm, eval):
         shared.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
-    add("--memory-fraction", type=bounded(float, 0, 1), default=0.1, help="share of a task kept")
+    add("--memory-fraction", type=bounded(float, 0, 1), help=data_prep.MEMORY_HELP)
     balanced = "rank the examples of each answer apart, so that every label is kept"
     add("--balanced-memory", action=argparse.BooleanOptionalAction, default=True, help=balanced)
     add("--beta", type=bounded(float, 0, 1), default=0.9, help="the slow learner's inertia")

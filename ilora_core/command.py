@@ -21,7 +21,7 @@ def _packaged() -> dict[Path, Path]:
     """Each file of the package, by its place in a checkout."""
     files = {Path(path.name): path for path in _SCRIPTS.glob("*.py")}
     for folder in [_HERE / "ilora_core", *(_SCRIPTS / name for name in _FOLDERS)]:
-        for pattern in ("*.py", "*.ipynb", "*.sh", "*.sha256"):
+        for pattern in ("*.py", "*.ipynb", "*.jsonl", "*.sh", "*.sha256"):
             files |= {path.relative_to(folder.parent): path for path in folder.rglob(pattern)}
     return dict(sorted(files.items()))
 

@@ -206,9 +206,9 @@ def test_bad_input_is_named_before_a_model_loads(trained, tiny_model, check, tmp
 
 
 def test_no_question_gives_its_answer_away():
-    assert not any(questions.is_right(text, words) for text, words in questions.QUESTIONS.items())
-    assert questions.is_right("It has Four legs.", "4|four")
-    assert not questions.is_right("fourteen, or 14", "4|four")
+    assert not any(questions.is_right(text, text) for text in questions.QUESTIONS)
+    assert questions.is_right("How many legs does a dog have?", "It has Four legs.")
+    assert not questions.is_right("How many legs does a dog have?", "fourteen, or 14")
 
 
 def on_stand_in(commands):

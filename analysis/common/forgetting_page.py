@@ -1,13 +1,16 @@
 """What forgetting.py shows of its results: a table, a picture and a page."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from html import escape
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from matplotlib.figure import Figure
 
 from analysis.common import style
+from analysis.common.intervals import share_interval
+from ilora_core.scoring.instructions import INSTRUCTIONS, is_followed
+from ilora_core.scoring.questions import QUESTIONS, is_right
 
 
 class Measured(TypedDict):
@@ -42,9 +45,8 @@ img {{ max-width: 100% }}
 </style>
 <h1>How much the model changed</h1>
 <p><b>{tuned}</b> against its base, <b>{base}</b>.</p>
-<p>The KL, in nats a token, and the agreement of the likeliest tokens are measured on {count} fresh
-samples of the base model's own text. Scale 0 is the base model, and scale 1 the tuned one.</p>
 {scores}
+{meaning}
 <img src="forgetting.png" alt="The table's scores, drawn against the KL">
 <h2>Answers</h2>
 {answers}
@@ -69,6 +71,34 @@ def score_rows(models: Sequence[Measured]) -> list[list[str]]:
     return rows
 
 
+def meaning(results: Mapping[str, Any]) -> list[str]:
+    """Sentences on the answers that turned from right to wrong, and on how to read the table."""
+    system = json.dumps(results["system"], ensure_ascii=False)
+    answers = {answer["prompt"]: answer for answer in results["answers"]}
+    return [
+        f"The system prompt was {system}." if results["system"] else "No system prompt was given.",
+        _turned("General questions", [answers[text] for text in QUESTIONS], is_right),
+        _turned("Instructions", [answers[text] for text in INSTRUCTIONS], is_followed),
+        f"The KL divergence is taken on {results['samples']} texts that the base model wrote. It "
+        "is 0 if both models predict every token alike, and grows as they differ.",
+        "A column such as scale 0.5 is the base model with that share of the change.",
+    ]
+
+
+def _turned(name: str, answers: Sequence[Answer], is_good: Callable[[str, str], bool]) -> str:
+    pairs = [(is_good(a["prompt"], a["base"]), is_good(a["prompt"], a["tuned"])) for a in answers]
+    lost, gained = pairs.count((True, False)), pairs.count((False, True))
+    known = lost + pairs.count((True, True))
+    if not known:
+        return f"{name}: the base model got none of {len(pairs)} right, and the tuned one {gained}."
+    low, high = share_interval(lost, known)
+    share = f"{lost / known:.0%}, with a 95% interval from {low:.0%} to {high:.0%}"
+    return (
+        f"{name}: the base model got {known} of {len(pairs)} right. Of those, {lost} turned wrong "
+        f"({share}). Of the others, {gained} turned right."
+    )
+
+
 def answer_lines(answers: Sequence[Answer]) -> list[str]:
     """For a terminal: quoted, so that no line break or escape code of a model's acts on it."""
     lines = []
@@ -84,15 +114,13 @@ def _html_table(rows: Sequence[Sequence[str]]) -> str:
     return "<table>\n" + "".join(f"<tr>{line}</tr>\n" for line in lines) + "</table>"
 
 
-def page(
-    base: str, tuned: str, count: int, models: Sequence[Measured], answers: Sequence[Answer]
-) -> str:
-    rows = [[answer["prompt"], answer["base"], answer["tuned"]] for answer in answers]
+def page(results: Mapping[str, Any]) -> str:
+    rows = [[answer["prompt"], answer["base"], answer["tuned"]] for answer in results["answers"]]
     return _PAGE.format(
-        base=escape(base),
-        tuned=escape(tuned),
-        count=count,
-        scores=_html_table(score_rows(models)),
+        base=escape(results["base"]),
+        tuned=escape(results["tuned"]),
+        scores=_html_table(score_rows(results["scales"])),
+        meaning="\n".join(f"<p>{escape(sentence)}</p>" for sentence in meaning(results)),
         answers=_html_table([["prompt", "base model", "tuned model"], *rows]),
     )
 

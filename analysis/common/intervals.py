@@ -137,3 +137,11 @@ def _example_scores(path: Path) -> list[float]:
         return [float(json.loads(line)["score"]) for line in path.read_bytes().splitlines()]
     except (OSError, ValueError, KeyError, TypeError):
         raise InputError(f"{path} is missing or damaged; restore it") from None
+
+
+def share_interval(count: int, total: int) -> tuple[float, float]:
+    """Wilson's 95% interval for the share count / total, which holds for small counts too."""
+    z = 1.959964
+    middle = (count + z**2 / 2) / (total + z**2)
+    half = z * math.sqrt(count * (total - count) / total + z**2 / 4) / (total + z**2)
+    return max(middle - half, 0.0), min(middle + half, 1.0)

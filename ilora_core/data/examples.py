@@ -6,6 +6,7 @@ needs no random state.
 
 import math
 import random
+from collections import Counter
 from collections.abc import Sequence, Sized
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -60,6 +61,14 @@ class Task:
     epochs: int = 1
     validation: list[Example] = field(default_factory=list)  # for --eval-every; never test data
     split: str = "test"  # or "eval"; or "train", if the scored rows are trained on too
+    general_questions: list[Example] = field(default_factory=list)  # for a run's verdict
+
+
+def system_prompt(examples: Sequence[Example]) -> str:
+    """The commonest system prompt of these examples. It is empty if most of them have none."""
+    openings = [example.turns[0] if example.turns else ("user", "") for example in examples]
+    counts = Counter(text for role, text in openings if role == "system")
+    return counts.most_common(1)[0][0] if counts.total() > len(examples) / 2 else ""
 
 
 def draw(items: Sequence[_Item], count: int, seed: Seed) -> list[_Item]:
@@ -67,12 +76,16 @@ def draw(items: Sequence[_Item], count: int, seed: Seed) -> list[_Item]:
     return random.Random(repr(seed)).sample(items, min(count, len(items)))
 
 
-def draw_fraction(items: Sequence[_Item], fraction: float, seed: Seed) -> list[_Item]:
-    """That fraction of the items, and at least one unless the fraction is 0."""
+def draw_fraction(items: Sequence[_Item], fraction: float | None, seed: Seed) -> list[_Item]:
+    """That fraction of the items, and at least one unless the fraction is 0.
+
+    With no fraction it is a tenth, but no fewer than 200, since a tenth of a small task is too
+    little to keep that task by.
+    """
     return draw(items, _share(len(items), fraction), seed)
 
 
-def draw_balanced(examples: Sequence[Example], fraction: float, seed: Seed) -> list[Example]:
+def draw_balanced(examples: Sequence[Example], fraction: float | None, seed: Seed) -> list[Example]:
     """As many as `draw_fraction` gives, but taking each distinct answer in turn."""
     by_answer: dict[str, list[Example]] = {}
     for example in draw(examples, len(examples), seed):
@@ -82,7 +95,9 @@ def draw_balanced(examples: Sequence[Example], fraction: float, seed: Seed) -> l
     return [example for _, example in ranked[: _share(len(examples), fraction)]]
 
 
-def _share(count: int, fraction: float) -> int:
+def _share(count: int, fraction: float | None) -> int:
+    if fraction is None:
+        return max(round(count / 10), min(count, 200))
     return max(round(fraction * count), 1) if fraction > 0 else 0
 
 

@@ -4,6 +4,7 @@ import contextlib
 import filecmp
 import hashlib
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -89,7 +90,16 @@ def chosen_tasks(
 
 
 def usual_epochs(task: Task) -> int:
-    return 1
+    """A small task takes more passes, until the model has seen about 800 examples."""
+    return min(math.ceil(800 / len(task.train)), 10)
+
+
+def usual_batch_size(tasks: Sequence[Task]) -> int:
+    """Larger batches run faster, where even the smallest task still gets hundreds of steps."""
+    fewest = min(len(task.train) for task in tasks)
+    if fewest < 4_000:
+        return 8
+    return 16 if fewest < 16_000 else 32
 
 
 def epochs_per_task(epochs: Any, tasks: int, learned: int = 0) -> list[Any]:

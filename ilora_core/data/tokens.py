@@ -11,6 +11,8 @@ from ilora_core.cli import InputError, say
 from ilora_core.data.encoding import control_tokens, cut_middle
 from ilora_core.data.examples import Example, Task, draw
 from ilora_core.data.formatter import Formatter, Pass
+from ilora_core.data.turns import Chat, example_of, turn
+from ilora_core.scoring.questions import ANSWER_TOKENS, QUESTIONS, as_asked
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -92,11 +94,35 @@ def _with_answer_limits(test: Sequence[Example], train: Sequence[Example]) -> li
 
 
 def encode_prompts(
-    tokenizer: PreTrainedTokenizerBase, texts: Sequence[str], chat_template: bool
+    tokenizer: PreTrainedTokenizerBase, texts: Sequence[str], chat_template: bool, system: str = ""
 ) -> list[list[int]]:
-    """Each text's tokens as a run's prompt, uncut."""
-    examples = [Example(text, "a") for text in texts]
-    return [one.prompt for one in Formatter(tokenizer, chat_template).passes(examples, 0, "score")]
+    """Each text's tokens as a run's prompt, uncut, and after any `system` prompt."""
+    before = [turn("system", system)] if system else []
+    chats = [Chat([*before, turn("user", text), turn("assistant", "a")], []) for text in texts]
+    examples = [example_of(chat, "", "") for chat in chats]
+    passes = Formatter(tokenizer, chat_template).passes(examples, _NO_LIMIT, "score")
+    return [one.prompt for one in passes]
+
+
+def prompt_examples(
+    tokenizer: PreTrainedTokenizerBase,
+    texts: Sequence[str],
+    chat_template: bool,
+    limit: int,
+    system: str = "",
+) -> list[Example]:
+    """Texts as prompts with no answer, tokenised and cut as a run's are."""
+    pairs = zip(texts, encode_prompts(tokenizer, texts, chat_template, system), strict=True)
+    return [Example(text, "", prompt_ids=cut_middle(ids, limit)) for text, ids in pairs]
+
+
+def general_questions(
+    tokenizer: PreTrainedTokenizerBase, rules: TokenRules, system: str
+) -> list[Example]:
+    """The built-in questions as the tuned model would be asked them, under its system prompt."""
+    texts = [as_asked(question, rules.chat_template) for question in QUESTIONS]
+    limit = max(rules.room - ANSWER_TOKENS, 2)
+    return prompt_examples(tokenizer, texts, rules.chat_template, limit, system)
 
 
 def _with_one_reference(example: Example, seed: int) -> Example:

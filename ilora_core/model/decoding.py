@@ -66,7 +66,7 @@ def generate(
 def sample(
     model: Model,
     prompts: Sequence[Ids],
-    seeds: Sequence[Seed],
+    seeds: Sequence[Seed] | None,
     limit: int,
     end: int,
     max_tokens: int,
@@ -75,7 +75,10 @@ def sample(
 
     It takes the best logit after adding Gumbel noise. The noise is a window of one table, which a
     row's own seed picks at each step, so no sample depends on the rest of the batch.
+    With no `seeds` there is no noise, so it takes the likeliest token.
     """
+    if seeds is None:
+        return [answer for _, answer in sorted(_answers(model, prompts, limit, end, max_tokens))]
     vocabulary = model.config.get_text_config(decoder=True).vocab_size
     generator = torch.Generator().manual_seed(0)
     table = torch.empty(_NOISE_WINDOWS + vocabulary).exponential_(generator=generator)

@@ -34,10 +34,14 @@ def longest_example(setup: Setup) -> int:
     return min(context_length(setup.name, setup.revision), max(fitting, 1024))
 
 
-def lora_rate(model: Model) -> float:
-    """A wider model takes a lower rate: 2e-3 for SmolLM2-135M, and 1e-4 for a 7B model."""
+def lora_rate(model: Model, is_on_all_layers: bool = False) -> float:
+    """A wider model takes a lower rate: 2e-3 for SmolLM2-135M, and 1e-4 for a 7B model.
+
+    LoRA on all linear layers moves a model faster, and takes 1e-3 at most.
+    """
     width = model.config.get_text_config().hidden_size
-    return _rounded(min(2e-3, 2e-3 * (576 / width) ** 1.5))
+    highest = 1e-3 if is_on_all_layers else 2e-3
+    return _rounded(min(highest, 2e-3 * (576 / width) ** 1.5))
 
 
 def full_rate(model: Model) -> float:

@@ -1,8 +1,14 @@
-"""Text that a model writes by itself, which stands in for the data that it was trained on."""
+"""Text that a model writes by itself, which stands in for the data that it was trained on.
+
+Tuning on short prompts harms the answers to short prompts most. So the model writes short questions
+and requests, and then answers them. A base model also goes on from its start token.
+"""
 
 import json
 import math
+import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import cycle, islice, takewhile
 from os.path import commonprefix
 from pathlib import Path
@@ -11,23 +17,25 @@ from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from ilora_core.cli import InputError, say
-from ilora_core.data.encoding import cut_middle
 from ilora_core.data.examples import Example, Seed, draw
-from ilora_core.data.tokens import encode_prompts
+from ilora_core.data.tokens import encode_prompts, prompt_examples
 from ilora_core.model.decoding import sample
 from ilora_core.model.weights import Model
 from ilora_core.run.processes import gather
 from ilora_core.run.storage import broadcast_file, write_text
+from ilora_core.scoring.questions import as_asked, is_built_in
 
-_CUE_TOKENS = 8  # random ones, from which an encoder-decoder writes a prompt
-
-
-def prompt_examples(
-    tokenizer: PreTrainedTokenizerBase, texts: Sequence[str], chat_template: bool, limit: int
-) -> list[Example]:
-    """Texts as prompts with no answer, tokenised and cut as a run's are."""
-    pairs = zip(texts, encode_prompts(tokenizer, texts, chat_template), strict=True)
-    return [Example(text, "", prompt_ids=cut_middle(ids, limit)) for text, ids in pairs]
+# The model is given the first words of each question, and writes the rest.
+_FIRST_WORDS = [
+    "What is the", "What is the name of the", "What is a", "What are the", "What", "Who", "Who was",
+    "Which", "Where is", "When did", "How many", "How do you", "Why", "Name", "Write", "List",
+]  # fmt: skip
+# An encoder-decoder model cannot go on from first words, so it is asked for a question instead.
+_SUBJECTS = [
+    "animals", "art", "books", "cities", "computers", "countries", "food", "health", "history",
+    "language", "money", "music", "numbers", "science", "space", "sport",
+]  # fmt: skip
+_SENTENCE_END = re.compile(r"(?<=\?)|(?<=[.!])\s|\n")
 
 
 def own_samples(
@@ -36,65 +44,108 @@ def own_samples(
     count: int,
     seed: Seed,
     *,
-    limit: int,
     max_tokens: int,
     chat_template: bool,
+    limit: int = 16,
     prompts: Sequence[Example] = (),
+    system: str = "",
 ) -> list[Example]:
-    """`count` texts at temperature 1, less the empty, looping and repeated ones.
+    """Up to `count` prompts with the model's replies, each of at most `limit` tokens.
 
-    A base model goes on from its start token. A chat or encoder-decoder model first writes a prompt
-    and then the reply, each of at most `limit` tokens. Half the texts answer any `prompts`.
-    Every process draws them all, so that the number of processes changes no batch and no rounding.
+    Half are drawn from any `prompts`. Of the rest, every second one follows the `system` prompt.
+    Empty, looping and repeated samples are left out.
     """
-    end = tokenizer.eos_token_id
-    positions = getattr(model.config, "max_position_embeddings", None) or math.inf
-
-    def go_on(starts: Sequence[tuple[int, ...]], part: str) -> list[list[int]]:
-        if max(map(len, starts), default=0) + limit > positions:
-            raise InputError(f"the model has {positions} positions; lower --sample-tokens")
-        seeds = [(*seed, part, row) for row in range(len(starts))]
-        return gather(sample(model, starts, seeds, limit, end, max_tokens))[0]
-
-    def text_of(ids: Sequence[int]) -> str:
-        return str(tokenizer.decode(list(ids), skip_special_tokens=True)).strip()
-
+    writer = _Writer(model, tokenizer, seed, limit, max_tokens, chat_template)
     shuffled = draw(prompts, len(prompts), (*seed, "given"))
     asked = list(islice(cycle(shuffled), math.ceil(count / 2)))
-    free = count - len(asked)
-    # What two unlike prompts share is the template around a user's words.
-    one, other = encode_prompts(tokenizer, ["What", "how"], chat_template)
-    opening = tuple(commonprefix([one, other]))
-    closing = tuple(commonprefix([one[::-1], other[::-1]]))[::-1]
-    if chat_template or model.config.is_encoder_decoder:
-        control = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
-        starts = [opening] * free
-        if model.config.is_encoder_decoder:  # given an empty input, T5 writes nothing
-            ordinary = [token for token in range(len(tokenizer)) if token not in control]
-            cues = [draw(ordinary, _CUE_TOKENS, (*seed, "cue", row)) for row in range(free)]
-            starts = [(*opening, *cue, *closing) for cue in cues]
-        for ids in go_on(starts, "prompt"):
-            words = tuple(takewhile(lambda token: token not in control, ids))
-            if text_of(words) and not _is_looping(words):
-                asked.append(Example(text_of(words), "", prompt_ids=opening + words + closing))
-    else:
-        first = end if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-        asked += [Example("", "", prompt_ids=opening or (first,))] * free
-
-    replies = go_on([example.prompt_ids for example in asked], "reply")
-    samples = [
-        Example(example.prompt, text_of(ids), prompt_ids=example.prompt_ids, answer_ids=tuple(ids))
-        for example, ids in zip(asked, replies, strict=True)
-        if text_of(ids) and not _is_looping(ids)
-    ]
-    samples = list(dict.fromkeys(samples))
+    samples = []
+    if not chat_template and not model.config.is_encoder_decoder:
+        samples = writer.free_texts(math.ceil((count - len(asked)) / 2))
+    questions = writer.questions(count - len(asked) - len(samples))
+    texts = [as_asked(question, chat_template) for question in questions]
+    asked += prompt_examples(tokenizer, texts[0::2], chat_template, writer.room, system)
+    asked += prompt_examples(tokenizer, texts[1::2], chat_template, writer.room)
+    samples += writer.replies(asked)
+    samples = [e for e in dict.fromkeys(samples) if e.answer and not _is_looping(e.answer_ids)]
     if not samples:
-        raise InputError(
-            f"all {count} of the model's own samples are empty or loop; raise --samples"
-        )
+        raise InputError(f"all {count} of the model's own samples are empty or loop; ask for more")
     with tqdm.external_write_mode():  # above a training bar, and not inside it
-        say(f"The model wrote {count} samples; {count - len(samples)} were empty, loops or repeats")
+        say(f"The model wrote {len(samples)} samples of its own")
     return samples
+
+
+@dataclass
+class _Writer:
+    """Every process writes all the text, so that their number changes no batch and no rounding."""
+
+    model: Model
+    tokenizer: PreTrainedTokenizerBase
+    seed: Seed
+    limit: int
+    max_tokens: int
+    chat_template: bool
+
+    @property
+    def room(self) -> int:
+        """The longest prompt after which `limit` more tokens fit the model's positions."""
+        config = self.model.config.get_text_config()
+        positions = getattr(config, "max_position_embeddings", None) or 2**20
+        if self.limit >= positions / 2:
+            raise InputError(f"the model has {positions} positions; lower --sample-tokens")
+        return positions - self.limit
+
+    def go_on(self, starts: Sequence[Sequence[int]], is_random: bool) -> list[list[int]]:
+        """Each start's next tokens: drawn at temperature 1, or else the likeliest ones."""
+        starts = [tuple(start[-self.room :]) for start in starts]
+        seeds = [(*self.seed, row) for row in range(len(starts))] if is_random else None
+        end = self.tokenizer.eos_token_id
+        return gather(sample(self.model, starts, seeds, self.limit, end, self.max_tokens))[0]
+
+    def text_of(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(list(ids), skip_special_tokens=True)).strip()
+
+    def free_texts(self, count: int) -> list[Example]:
+        tokenizer = self.tokenizer
+        start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+        return self.replies([Example("", "", prompt_ids=(start,))] * count, is_random=True)
+
+    def questions(self, count: int) -> list[str]:
+        """Short questions. None is among those that a run's verdict is taken on.
+
+        The model writes twice as many, since the long ones are often cut off or make no sense.
+        """
+        if self.model.config.is_encoder_decoder:
+            cues = [f"Write a question about {s}." for s in islice(cycle(_SUBJECTS), 2 * count)]
+            starts = encode_prompts(self.tokenizer, cues, self.chat_template)
+            texts = [self.text_of(ids) for ids in self.go_on(starts, is_random=True)]
+        else:
+            texts = self._finished(list(islice(cycle(_FIRST_WORDS), 2 * count)))
+        sentences = dict.fromkeys(_SENTENCE_END.split(text)[0] for text in texts)
+        questions = [sentence for sentence in sentences if sentence and not is_built_in(sentence)]
+        return sorted(questions, key=lambda text: (len(text.split()) < 4, len(text)))[:count]
+
+    def _finished(self, first_words: Sequence[str]) -> list[str]:
+        """What the model makes of a user's turn that has begun with these words."""
+        unlike = [as_asked(text, self.chat_template) for text in ("What", "how")]
+        one, other = encode_prompts(self.tokenizer, unlike, self.chat_template)
+        closing = len(commonprefix([one[::-1], other[::-1]]))  # the tokens after a user's words
+        texts = [as_asked(words, self.chat_template) for words in first_words]
+        prompts = encode_prompts(self.tokenizer, texts, self.chat_template)
+        starts = [ids[: len(ids) - closing] for ids in prompts]
+        added = self.tokenizer.added_tokens_decoder
+        control = {token for token in added if added[token].special}
+        finished = []
+        for words, start, ids in zip(first_words, starts, self.go_on(starts, True), strict=True):
+            rest = takewhile(lambda token: token not in control, ids)
+            finished.append(words + self.text_of([*start, *rest]).removeprefix(self.text_of(start)))
+        return finished
+
+    def replies(self, asked: Sequence[Example], is_random: bool = False) -> list[Example]:
+        replies = self.go_on([example.prompt_ids for example in asked], is_random)
+        return [
+            Example(e.prompt, self.text_of(ids), prompt_ids=e.prompt_ids, answer_ids=tuple(ids))
+            for e, ids in zip(asked, replies, strict=True)
+        ]
 
 
 def _is_looping(ids: Sequence[int]) -> bool:

@@ -18,10 +18,12 @@ PATH_FLAGS |= {"captions", "general", "general_test", "glue", "superglue"}
 PATH_FLAGS |= {"memory_colors", "blimp", "lama"}
 FREE_FLAGS = PATH_FLAGS | {"out", "preset", "order", "report", "checkpoint_every"}
 FREE_FLAGS |= {"micro_batch_tokens", "gradient_checkpointing", "device", "shard", "compile"}
-FREE_FLAGS |= {"prompt_field", "answer_field", "encoding", "max_probe"}
+FREE_FLAGS |= {"prompt_field", "answer_field", "encoding", "max_probe", "verdict"}
 FREE_FLAGS |= {"mixed_precision", "reader", "keeps_best", "has_chats", "chosen"}  # not flags
 # Where the run chose these itself, a run that continues it chooses them again for the new data.
 FOLLOW_THE_DATA = {"max_prompt_tokens", "max_answer_tokens"}
+# A run that continues another may guard the model more, as that run's verdict may have advised.
+GUARDS = {"own_samples", "kl_weight", "replay_share"}
 
 
 def make_config(settings: Flags, digests: dict[str, str]) -> Flags:

@@ -19,6 +19,7 @@ from ilora_core.run.base_model import model_digest
 from ilora_core.run.checkpoints import Checkpoint, broadcast_checkpoint
 from ilora_core.run.config import (
     FOLLOW_THE_DATA,
+    GUARDS,
     config_differences,
     make_config,
     read_config,
@@ -95,7 +96,7 @@ def _continue(run: Run, earlier: Path) -> None:
         raise InputError(f"--continue-from {earlier}: {fix}")
     added = {task_name(spec) for spec in tasks[len(old) :]}
     digests = {n: d for n, d in run.config["digests"].items() if n.rpartition("/")[0] not in added}
-    free = {"tasks", *FOLLOW_THE_DATA.intersection(stored["chosen"])}
+    free = {"tasks", *GUARDS, *FOLLOW_THE_DATA.intersection(stored["chosen"])}
     differences = config_differences(stored, run.config | {"digests": digests}, free)
     if differences:
         fix = "leave out the flag, and it is taken from that run"

@@ -25,7 +25,7 @@ FORMAT = 2
 UNKNOWN = "unknown"  # in place of a digest that the run did not record
 
 # What a run of format 1 had, where its config.json does not say: by study, and by method.
-_REPLAY = {"replay_share": None, "balanced_memory": False}
+_REPLAY = {"replay_share": None, "balanced_memory": False, "own_samples": 0, "kl_weight": 3.0}
 _PROMPTS = {"with_lora": False, "lora_lr_ratio": 0.07}
 _FORMAT_1: dict[str, Flags] = {
     "both": {"revision": None, "encoding": None, "chosen": []},
@@ -41,6 +41,7 @@ _FORMAT_1: dict[str, Flags] = {
         "patience": None,
         "order": None,
         "keeps_best": False,
+        "verdict": False,
     },
     "bert": {
         "device": None,

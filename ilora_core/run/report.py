@@ -10,7 +10,7 @@ import os
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict, cast
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast
 
 from ilora_core.cli import show, table_lines
 from ilora_core.run.folder import Run, last_learner, release
@@ -40,6 +40,9 @@ class Results(TypedDict):
     bwt: Scores
     fwt: Scores
     forgetting: Scores
+    system: NotRequired[str]  # the data's system prompt
+    verdict: NotRequired[list[str]]
+    lost_much: NotRequired[bool]
 
 
 MEASURES = {"acc": "Acc", "bwt": "BWT", "fwt": "FWT", "forgetting": "Forgetting"}
@@ -75,11 +78,15 @@ def print_results(run: Run) -> Results:
     title, summary = _headline(run.results)
     names = [f"{p.name}/" if p.is_dir() else p.name for p in sorted(run.folder.glob("[!.]*"))]
     files = f"Files in {run.folder}: {', '.join(names)}"
-    show("", title, "", *table_lines(table), "", summary, files, *_next_commands(run.folder))
+    show("", title, "", *table_lines(table), "", summary, files)
+    if "verdict" in run.results:
+        show("", *run.results["verdict"], "")
+    for command in _next_commands(run.folder, run.results.get("lost_much", False)):
+        show(command)
     return cast(Results, run.results)
 
 
-def _next_commands(folder: Path) -> list[str]:
+def _next_commands(folder: Path, lost_much: bool) -> list[str]:
     """How to check and export a run whose learner is one LoRA adapter or one whole model."""
     learner = last_learner(folder)
     if learner is None or (learner / "tasks").exists():  # which holds a learner a task
@@ -89,18 +96,21 @@ def _next_commands(folder: Path) -> list[str]:
     if not is_lora and not (learner / "config.json").exists():
         return []
 
-    def command(script: str, suffix: str) -> str:
+    def command(script: str, suffix: str = "") -> str:
         path = Path(__file__).resolve().parents[2] / script
         words = ["ilora", script]  # where the project is installed, and is no checkout
         if path.exists():
             words = ["python", os.path.relpath(path) if Path.cwd() in path.parents else str(path)]
-        out = folder if folder.name else folder.resolve()
-        return shlex.join([*words, str(folder), "--out", f"{out}-{suffix}"])
+        out = ["--out", f"{folder if folder.name else folder.resolve()}-{suffix}"] if suffix else []
+        return shlex.join([*words, str(folder), *out])
 
-    return [
+    commands = [
+        f"Talk to it:             {command('analysis/chat.py')}",
         f"Check what it forgot:   {command('analysis/forgetting.py', 'check')}",
-        f"Export it as one model: {command('export.py', 'model')}",
     ]
+    if not lost_much:
+        commands.append(f"Export it as one model: {command('export.py', 'model')}")
+    return commands
 
 
 def drawable(name: str, fallback: str) -> str:
@@ -153,6 +163,15 @@ def draw_losses(axes: Axes, log: Sequence[Mapping[str, Any]]) -> None:
     axes.set(xlabel="step", ylabel="loss per answer token", ylim=(0, None))
 
 
+def read_log(folder: Path) -> list[dict[str, Any]]:
+    log = []
+    path = folder / "log.jsonl"
+    for text in path.read_bytes().splitlines() if path.exists() else []:
+        with contextlib.suppress(ValueError):  # a damaged line is not worth the run's results
+            log.append(json.loads(text))
+    return [line for line in log if "loss" in line]
+
+
 def write_pictures(folder: Path, results: Mapping[str, Any]) -> None:
     from matplotlib.figure import Figure
 
@@ -165,13 +184,7 @@ def write_pictures(folder: Path, results: Mapping[str, Any]) -> None:
         folder / "heatmap.png", lambda png: heatmap.savefig(png, format="png", dpi=130)
     )
 
-    log = []
-    path = folder / "log.jsonl"
-    for text in path.read_bytes().splitlines() if path.exists() else []:
-        with contextlib.suppress(ValueError):  # a damaged line is not worth the run's results
-            log.append(json.loads(text))
-    log = [line for line in log if "loss" in line]
-    if log:
+    if log := read_log(folder):
         curves = Figure(figsize=(size[0] + 1, 4.2))
         draw_losses(curves.add_axes((0.09, 0.12, 0.84, 0.68)), log)
         write_atomically(

@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from ilora_core.cli import Flags, InputError
+from ilora_core.cli import Flags, InputError, choose
 from ilora_core.data.splits import task_sources
 from ilora_core.data.tasks import task_name
 from ilora_core.run.config import (
@@ -58,6 +58,11 @@ def continual_settings(method: str, flags: Flags, typed: Flags, paper: Flags) ->
         flags |= {name: value for name, value in DEMO.items() if flags.get(name, "") is None}
     if preset:
         flags["chat_template"] = False  # no benchmark uses one
+        flags |= {"own_samples": 0} if "own_samples" in flags else {}
+    elif flags["data"] and flags["lora_rank"] and not flags["init_adapter"]:
+        choose(flags, lora_targets=["all-linear"])
+    if flags["verdict"] is None:
+        flags["verdict"] = bool(flags["data"]) and not preset
     if flags["lora_rank"] == 0:  # a rate for LoRA would wreck the pretrained weights
         preset.pop("lr", None)
     settings = resolve(method, flags, preset | typed)

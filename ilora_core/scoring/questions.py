@@ -5,6 +5,8 @@ A small chat model gets most of them right, so a fall means lost skill and not a
 
 import re
 
+ANSWER_TOKENS = 24  # enough for a sentence, in which the right word must come
+
 # Any one of the words between bars will do. None of them stands in its question.
 QUESTIONS = {
     "Say hello in Spanish.": "hola",
@@ -70,5 +72,16 @@ QUESTIONS = {
 }
 
 
-def is_right(text: str, words: str) -> bool:
-    return re.search(rf"\b({words})\b", text, re.IGNORECASE) is not None
+def is_right(question: str, answer: str) -> bool:
+    return re.search(rf"\b({QUESTIONS[question]})\b", answer, re.IGNORECASE) is not None
+
+
+def is_built_in(question: str) -> bool:
+    """Whether this is one of the questions above, whatever its case and punctuation."""
+    words = re.findall(r"\w+", question.lower())
+    return any(words == re.findall(r"\w+", own.lower()) for own in QUESTIONS)
+
+
+def as_asked(question: str, chat_template: bool) -> str:
+    """A model with no chat template needs a cue, or it goes on with more questions."""
+    return question if chat_template else f"Question: {question}\nAnswer:"

@@ -1,0 +1,86 @@
+"""Talk to a finished run or an exported model, under the system prompt that it was trained with.
+
+Type a message and press Enter. An empty line starts a new conversation, and Ctrl-D ends the chat.
+The model always takes its likeliest word, as it does when it is scored.
+
+    python analysis/chat.py runs/april
+    python analysis/chat.py my-model
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import causal_lm
+import data_prep
+import eval
+from analysis.common import runs
+from data_prep import InputError, bounded, say
+from ilora_core.cli import show
+from ilora_core.data.encoding import cut_middle
+from ilora_core.data.formatter import Formatter
+from ilora_core.data.turns import Chat, example_of, turn
+from ilora_core.run.processes import default_dtype, device, start_processes, world_size
+from ilora_core.run.storage import broadcast_json
+
+
+def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = data_prep.FlagParser(__doc__)
+    add = parser.add_argument
+    add("source", metavar="RUN", help="a finished run, an export, or any model's name or folder")
+    add("--system", metavar="TEXT", help="the system prompt (default: that of the training data)")
+    add("--answer-tokens", type=bounded(int, 1), default=256, help="the longest reply, in tokens")
+    add("--model", help="where a run's base model is now (default: where it was)")
+    add("--device", metavar="NAME", help="any torch device (default: CUDA, else MPS, else the CPU)")
+    return parser.parse_args(argv)
+
+
+def _read_source(given: argparse.Namespace) -> tuple[argparse.Namespace, Path | None, str]:
+    """The flags to load the model with, a run's last learner, and the stored system prompt."""
+    folder = Path(given.source)
+    limits = {"max_prompt_tokens": None, "max_answer_tokens": given.answer_tokens}
+    if (folder / "log.jsonl").is_file():
+        [run] = runs.read_runs([folder])
+        learner = run.learners[-1] if run.learners else None
+        return runs.flags_of(run, given, **limits), learner, run.results.get("system", "")
+    own = {"model": given.source, "device": given.device}
+    own["dtype"] = default_dtype(device(given.device))
+    args = argparse.Namespace(**runs.default_flags() | limits | own)
+    return args, None, broadcast_json(folder / "training.json").get("system", "")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    given = parse_flags(argv)
+    start_processes()
+    if world_size() > 1:
+        raise InputError("a chat takes one process; start it with python")
+    args, folder, system = _read_source(given)
+    system = system if given.system is None else given.system
+    tokenizer = causal_lm.load_tokenizer(args, folder)
+    room = tokenizer.model_max_length - given.answer_tokens
+    if room < 2:
+        raise InputError(f"--answer-tokens must be below {tokenizer.model_max_length - 1}")
+    predict = causal_lm.load_saved_learner(args, [], folder).predictor(tokenizer, args)
+    formatter = Formatter(tokenizer, args.chat_template)
+
+    opening = [turn("system", system)] if system else []
+    messages = list(opening)
+    say("Type a message. An empty line starts anew, and Ctrl-D ends the chat.")
+    for line in map(str.strip, sys.stdin):
+        # A model with no chat template was trained on single prompts, so it gets no history.
+        if not line or not args.chat_template:
+            messages = list(opening)
+        if not line:
+            continue
+        messages.append(turn("user", line))
+        example = example_of(Chat([*messages, turn("assistant", "a")], []), "", "")
+        [tokens] = formatter.passes([example], room, "score")  # the oldest turns go, if need be
+        [(_, reply)] = predict([replace(example, prompt_ids=cut_middle(tokens.prompt, room))])
+        messages.append(turn("assistant", reply))
+        show(reply, "")
+
+
+if __name__ == "__main__":
+    eval.launch(main, "nothing was written")

@@ -1,0 +1,36 @@
+"""The files of forgetting.py's --text, as examples on which a loss can be taken."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from transformers import PreTrainedTokenizerBase
+
+import data_prep
+from data_prep import Example, InputError, say
+from ilora_core.data.encoding import encode
+
+
+def read_texts(paths: Sequence[str]) -> dict[str, str]:
+    texts = {path: data_prep.read_text(Path(path)) for path in paths}
+    for path, text in texts.items():
+        if len(text.strip()) < 2:
+            raise InputError(f"--text {path} is empty; give a file with some text")
+    return texts
+
+
+def text_windows(
+    tokenizer: PreTrainedTokenizerBase, name: str, text: str, most: int, size: int
+) -> list[Example]:
+    """A text in pieces, each behind the start token. An encoder reads the first half of each."""
+    [ids] = encode(tokenizer, [text])
+    if len(ids) > most:
+        say(f"{name}: the loss is on its first {most} tokens; --text-tokens reads more")
+    ids, end = ids[:most], tokenizer.eos_token_id
+    start = end if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    windows = []
+    for first in range(0, len(ids), size):
+        prompt, answer = [start], ids[first : first + size]
+        if getattr(tokenizer, "is_encoder_decoder", False):
+            prompt, answer = [*answer[: len(answer) // 2], end], answer[len(answer) // 2 :]
+        windows.append(Example("", "", prompt_ids=tuple(prompt), answer_ids=tuple(answer)))
+    return windows
