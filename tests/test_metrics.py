@@ -61,6 +61,66 @@ def test_a_choice_is_read_in_any_wording(text):
 @pytest.mark.parametrize(
     "text",
     [
+        "The answer is A. Wait, lead is too dense. The answer is C.",
+        "Answer: A\nOn a second look that is wrong.\nFinal answer: C",
+        "A. lead. No, wait, it's C.",
+        "The answer is B. Actually, C.",
+        "I would choose A at first, but tin melts sooner, so I'll go with C.",
+        "A is too hard and B is too dense. Therefore, C is correct.",
+        "Option A is hard. Option B is dense. The correct option is C.",
+        "Lead is soft, and tin melts first.\n\n**C**",
+        "Tin melts first.\nC. tin",
+        "A is wrong and C is right",
+        "Lead melts later, so (c).",
+        r"\boxed{A} Sorry, the answer is C.",
+        r"The answer is A. Checking again: \boxed{C}",
+        "The answer is C. Option A is wrong, so A is out. If the answer is B, tin would not melt.",
+        "C. tin\nSome would choose A, but lead melts later.",
+        "Answer: C\n\nQuestion: Which barks?\nAnswer: A",
+        "Answer: C\n\nWhich barks?\nA. dog\nB. eel\nAnswer: A",
+        *["c tin", "c - tin", "c)tin", "c.tin", "(c) tin", "The answer is c tin", "c: tin"],
+    ],
+)
+def test_the_last_statement_of_a_choice_counts(text):
+    assert stated_letter(text) == "C"
+
+
+def test_a_small_a_is_an_option_only_before_that_options_text():
+    prompt = "Which floats?\nA. cork\nB. stone"
+    scores = [score("choice", text, ["A"], prompt) for text in ("a cork", "a stone", "b stone")]
+    assert scores == [100, 0, 0]
+    assert infer_metric(["a", "b) stone"]) == "choice"
+
+
+RECORD = '{"name": "Ann", "legs": 1, "tags": ["a", "b"], "home": {"x": 0.5, "own": true}}'
+REORDERED = '{"home":{"own":true,"x":5e-1},\n "tags":["a","b"],"legs":1.0,"name":"\\u0041nn"}'
+
+
+@pytest.mark.parametrize(
+    ("prediction", "expected"),
+    [
+        *[(REORDERED, 100), (f"See [1]:\n```json\n{REORDERED}\n```", 100)],
+        *[(f"Here it is: {RECORD}\nNext: {{}}", 100), (f"[{RECORD}]", 0), (RECORD[:-1], 0)],
+        *[(RECORD.replace("Ann", "ann"), 0), (RECORD.replace("1", '"1"'), 0), ("", 0)],
+        *[(RECORD.replace("true", "1"), 0), (RECORD.replace('"a", "b"', '"b", "a"'), 0)],
+        *[(RECORD.replace('"legs": 1, ', ""), 0), (RECORD.replace("{", '{"more": 0, '), 0)],
+    ],
+)
+def test_json_ignores_key_order_and_spacing_and_heeds_every_value(prediction, expected):
+    assert infer_metric([RECORD, "[]", "none"]) == "json"
+    assert scored("json", prediction, RECORD) == expected
+
+
+def test_json_compares_every_tool_call_and_answers_that_are_no_json():
+    call, same = (f"<tool_call>\n{text}\n</tool_call>\n" for text in (RECORD, REORDERED))
+    assert infer_metric([call]) == "json" and infer_metric(["[1] and {a} are text"]) != "json"
+    assert [scored("json", text, call * 2) for text in (same * 2, same, same * 3)] == [100, 0, 0]
+    assert (scored("json", "None.", "none"), scored("json", "{}", "none")) == (100, 0)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
         *["A, B", "A,B,C,D", "A and C", "A or B", "B/C", "A B C D", "(A), (B)", "(A) or (B)", "AB"],
         *["a, b", "A、B", "A和C", "Answer: B and D", r"\boxed{A, C}", "A. B. C. D.", "B & C"],
         *["A. lead B. cork C. gold", "A) lead\nB) cork", "**A** and **B**", "Option A or option B"],

@@ -12,6 +12,7 @@ from ilora_core.scoring.answers import (
     NUMBER,
     UNSPACED,
     after_thinking,
+    json_values,
     marked_answer,
     short_answer,
     stated_letter,
@@ -26,22 +27,33 @@ _LOOKALIKES = str.maketrans("−\xa0\u202f", "-  ")  # the minus sign, and no-br
 def score(metric: str, prediction: str, answers: Sequence[str], source: str = "") -> float:
     """The best score against any of the right answers. Think blocks do not count.
 
-    `source` is the original text, which SARI needs. A 20Minuten prompt stands for its paragraph.
+    `source` is the prompt, with its options, or the original text that SARI needs. A 20Minuten
+    prompt stands for its paragraph.
     """
     prediction, answers = after_thinking(prediction), [after_thinking(a) for a in answers]
     if metric == "sari":
         paragraph = re.search(r"Paragraph:\n(.*)\n\nSimplification:", source, re.DOTALL)
         return max(sari(prediction, a, paragraph[1] if paragraph else source) for a in answers)
+    if metric == "choice":
+        return max(choice(prediction, answer, source) for answer in answers)
     return max(_METRICS[metric](prediction, answer) for answer in answers)
 
 
-def choice(prediction: str, answer: str) -> float:
-    letter = stated_letter(prediction)
+def choice(prediction: str, answer: str, prompt: str = "") -> float:
+    letter = stated_letter(prediction, prompt)
     return 100.0 if letter is not None and letter == stated_letter(answer) else 0.0
 
 
 def exact(prediction: str, answer: str) -> float:
     return 100.0 if _is_same(short_answer(prediction), short_answer(answer)) else 0.0
+
+
+def same_json(prediction: str, answer: str) -> float:
+    """Whether both hold the same JSON. An answer that is none is compared as by `exact`."""
+    wanted = json_values(answer, is_whole=True)
+    if not wanted:
+        return exact(prediction, answer)
+    return 100.0 if json_values(prediction) == wanted else 0.0
 
 
 def final(prediction: str, answer: str) -> float:
@@ -164,10 +176,10 @@ def _13a_tokens(text: str) -> list[str]:
 
 
 _METRICS = {
-    "choice": choice,
     "exact": exact,
     "final": final,
     "match": match,
     "rouge-l": rouge_l,
     "edit": edit,
+    "json": same_json,
 }
