@@ -5,7 +5,6 @@ import json
 import re
 import shlex
 
-import openpyxl
 import pytest
 from support import parse, toy_rows, write_rows
 
@@ -198,35 +197,10 @@ def test_a_task_may_end_in_a_slash(toy_data):
     ) == tasks(toy_data, "--tasks", "count", "copy:edit")
 
 
-def test_a_workbook_is_read_as_it_is_shown(tmp_path):
-    book = openpyxl.Workbook()
-    for row in (["Sums"], [], ["Prompt", "Answer"], ["a", 4], [], ["b", 0.1 + 0.2], ["c", True]):
-        book.active.append(row)
-    book.save(tmp_path / "a.xlsx")
-    answers = [example.answer for example in read_examples(tmp_path / "a.xlsx")]
-    assert answers == ["4", "0.3", "true"]
-
-
-@pytest.mark.parametrize(
-    ("encoding", "named"), [("utf-8", ""), ("utf-8-sig", ""), ("cp1252", "1252"), ("utf-16", "16")]
-)
-@pytest.mark.parametrize("word", ["£5", "naïve", "Größe „Fuß“", "€ 3", "plain"])
-def test_an_encoding_other_than_utf8_is_named(tmp_path, capsys, encoding, named, word):
-    (tmp_path / "a.csv").write_bytes(f"prompt,answer\n{word},x\n".encode(encoding))
-    assert read_examples(tmp_path / "a.csv") == [Example(word, "x")]
-    said = capsys.readouterr().err
-    if named and (word, encoding) != ("plain", "cp1252"):
-        assert re.fullmatch(f".* is read as [a-z-]+{named}.*\n", said)
-    else:
-        assert not said
-
-
 @pytest.mark.parametrize(
     ("names", "remark"),
     [
-        (["train-00000-of-00003", "train-00002-of-00003"], "lacks the shard train-00001-of-00003;"),
-        (["train-1-of-3", "train-3-of-3"], "lacks the shard train-2-of-3;"),
-        (["train", "train_2"], "train_2.jsonl is not read; to use it, move its rows into train"),
+        (["train", "train_old"], "train_old.jsonl is not read; to use it, move its rows into"),
         (["train", "my_test"], "my_test.jsonl is not read; to use it, name it test"),
         (["train", "test", "dev"], "dev.jsonl is the same as test.jsonl"),
     ],
@@ -236,6 +210,23 @@ def test_what_is_odd_in_a_folder_is_named(tmp_path, capsys, names, remark):
         write_rows(tmp_path / f"t/{name}.jsonl", toy_rows("copy", 5))
     tasks(tmp_path)
     assert capsys.readouterr().err.count(remark) == 1
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["train-00000-of-00003", "train-00002-of-00003"], "lacks the shard train-00001-of-00003;"),
+        (["train", "test-1-of-4", "test-4-of-4"], "lacks the shard test-2-of-4 and 1 more;"),
+        (["train-0-of-1", "train-0-of-2", "train-1-of-2"], "two sets of train shards"),
+        (["train", "train_2"], "train_2.jsonl is not read, because of its name; move its rows"),
+    ],
+)
+def test_a_part_of_a_split_is_refused_but_a_stored_run_goes_on(tmp_path, names, message):
+    for name in names:
+        write_rows(tmp_path / f"t/{name}.jsonl", toy_rows("copy", 5))
+    with pytest.raises(InputError, match=message):
+        tasks(tmp_path)
+    assert tasks(tmp_path, reader=2)
 
 
 def test_other_files_beside_the_splits_stop_nothing(tmp_path):
@@ -252,11 +243,12 @@ def test_a_misnamed_file_is_told_its_name(tmp_path):
         tasks(tmp_path)
 
 
-def test_test_labels_that_are_all_minus_one_are_named(tmp_path, capsys):
+def test_test_labels_that_are_all_minus_one_are_refused(tmp_path):
     write_rows(tmp_path / "t/train.jsonl", [{"text": f"a{n}", "label": n % 2} for n in range(4)])
     write_rows(tmp_path / "t/test.jsonl", [{"text": f"b{n}", "label": -1} for n in range(4)])
-    tasks(tmp_path)
-    assert "every test answer is -1" in capsys.readouterr().err
+    with pytest.raises(InputError, match="every test answer is -1.*move the test file away"):
+        tasks(tmp_path)
+    assert len(tasks(tmp_path, reader=2)[0].test) == 4
 
 
 @pytest.mark.parametrize("eval_rows", [slice(40, 46), slice(30, 40), slice(39, 29, -1), None])

@@ -41,9 +41,9 @@ def read(folder, name, content):
         ("a.json", re.sub(r'"(4|true|1.50)"', r"\1", json.dumps(ROWS))),
         ("a.json", json.dumps(ROWS, ensure_ascii=False).encode("utf-16")),
         ("a.csv", table().encode("utf-8-sig")),
-        ("a.csv", table(delimiter=";").encode("cp1252")),
+        ("a.csv", table(delimiter=";").encode("utf-32")),
         ("a.csv", "My data\n\n" + table(header=(" Prompt", "ANSWER ")) + ",\n\n"),
-        ("a.tsv", table(delimiter="\t").encode("utf-16-le")),
+        ("a.tsv", ("\ufeff" + table(delimiter="\t")).encode("utf-16-be")),
         ("a.ndjson", "".join(f"\ufeff{json.dumps(row)}\n" for row in ROWS)),
         ("a.csv", "\ufeff" + table(PAIRS[:2]) + "\ufeff" + table(PAIRS[2:])),
         ("a.jsonl.gz", gzip.compress(json.dumps(ROWS).encode())),
@@ -72,11 +72,11 @@ def test_a_space_after_each_comma_is_no_part_of_the_cell(tmp_path):
 
 def test_stray_quotes_in_a_tsv_swallow_no_row(tmp_path):
     text = 'prompt\tanswer\n"He left\tA\nso it goes\tB\nshe said"\tC\n'
-    assert read(tmp_path, "a.tsv", text) == [
-        ('"He left', "A"),
-        ("so it goes", "B"),
-        ('she said"', "C"),
-    ]
+    with pytest.raises(InputError, match="line 2: its quote may open a cell of several lines"):
+        read(tmp_path, "a.tsv", text)
+    for row in ('a 5" nail', '"Go," he said'):  # no writer that quotes would leave these bare
+        prompts = [prompt for prompt, _ in read(tmp_path, "a.tsv", f"{text}{row}\tD\n")]
+        assert prompts == ['"He left', "so it goes", 'she said"', row]
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_stray_quotes_in_a_tsv_swallow_no_row(tmp_path):
             '\n{"prompt": "a", "reply": "b"}',
             r"line 2: no 'answer' \(found: prompt, reply",
         ),
-        ("a.json", '[{"prompt": "a", "answer": [["b"]]}]', "row 1: 'answer' is a list"),
+        ("a.json", '[{"prompt": [["a"]], "answer": "b"}]', "row 1: 'prompt' is a list"),
         ("a.json", '[{"prompt": "a", "answer": null}]', "row 1: 'answer' is null"),
         ("a.json", '[{"prompt": "a", "answer": "b", "answer": "c"}]', "is there twice"),
         ("a.json", '[{"prompt": " ", "answer": "b"}]', "'prompt' is empty"),
@@ -104,7 +104,7 @@ def test_stray_quotes_in_a_tsv_swallow_no_row(tmp_path):
         ("a.csv", "q,a\n1,2", "no header names prompt and answer"),
         ("a.csv", "prompt,answer\na,b\nc,d,e", "line 3: 3 cells"),
         ("a.csv", 'prompt,answer\n"a,b\nc,d', "line 2: unexpected end"),
-        ("a.csv", b"prompt,answer\na,b\nc\x81,d", "line 3: not readable text"),
+        ("a.csv", b"prompt,answer\na,b\nc\x81,d", "line 3: not utf-8 text"),
         ("a.jsonl.gz", gzip.compress(b"{}" * 99)[:-9], "fetch or pack it again"),
         ("a.xlsx", "prompt,answer", "no readable Excel file"),
         ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "train and test both hold rows"),
@@ -318,7 +318,8 @@ def test_check_counts_what_is_there(tmp_path, capsys):
 
 names = st.sampled_from(
     ["prompt", "answer", "messages", "role", "content", "input", "data", "tools", "tool_calls",
-     "history", "system", "options", "label", "text", "type", "a", "b"]
+     "history", "system", "options", "label", "text", "type", "a", "b", "chosen", "rejected",
+     "instances", "value", "Answer", "preferred_output"]
 )  # fmt: skip
 values = st.recursive(
     st.none() | st.booleans() | st.floats() | st.text(max_size=3) | st.just("assistant"),

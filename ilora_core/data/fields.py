@@ -3,15 +3,19 @@
 import shlex
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ilora_core.cli import InputError, say
 from ilora_core.data import layouts
+from ilora_core.data.answer_values import answer_turns
 from ilora_core.data.examples import Example
 from ilora_core.data.layouts import Fields
+from ilora_core.data.options import Numbered, first_number, numbered
 from ilora_core.data.parts import Parts
-from ilora_core.data.tables import Row, text_field
+from ilora_core.data.rows import find_rows
+from ilora_core.data.tables import EmptyField, Row, text_field
 from ilora_core.data.turns import (
     Chat,
     Message,
@@ -22,8 +26,11 @@ from ilora_core.data.turns import (
     read_turns,
     turn,
 )
+from ilora_core.data.unused import UnusedFields
 
+MAX_EMPTY_SHARE = 0.1  # of a file's rows; more than that is a fault of the file, or a wrong field
 _BAD_ANSWER = "are marked as bad answers, and left out"
+_NO_REFERENCE = "have a list of answers with no text in it, and are left out"
 
 
 @dataclass
@@ -34,6 +41,7 @@ class Remarks:
     unused_in_turns: dict[str, None] = field(default_factory=dict)
     rows: Counter[str] = field(default_factory=Counter)  # counts, by what is said of them
     added: set[str] = field(default_factory=set)  # the +NAME fields that some row has
+    first_option: int | None = None  # 0 or 1, once a file of the task has shown how it counts
 
     def lines(self, fields: Fields) -> list[str]:
         lines = [f"{count} rows {what}" for what, count in self.rows.items() if count]
@@ -58,34 +66,100 @@ def read_examples(
     return examples
 
 
+class _Read(NamedTuple):
+    """What one row gives."""
+
+    example: Example
+    used: list[str]  # the fields that were read, the answer's last
+    is_bad: bool
+    has_no_reference: bool
+    has_options: bool
+    number: Numbered | None  # its answer, if that may be the number of an option
+
+
 def read_file(path: Path, task: str, fields: Fields, remarks: Remarks) -> list[Example]:
-    examples: list[Example] = []
-    bad, answer_fields = set(), set()
-    for place, row in layouts.find_rows(path, fields, remarks.unused):
-        found = _chat(row, place, fields, remarks)
-        if found is None:
-            remarks.rows["have a list of answers with no text in it, and are left out"] += 1
-            continue
-        chat, references, used = found
-        source = text_field(row, "source", place) if isinstance(row.get("source"), str) else ""
-        example = example_of(chat, source, task, references)
-        for name, text in ((used[0], example.prompt), (used[-1], example.answer)):
-            if not text.strip():
-                raise InputError(f"{place}: {name!r} is empty; fill it in or remove the row")
-        if example.chat or len(used) > 3:  # some of its text has not been through text_field
-            text_field({used[0]: example.prompt + example.answer}, used[0], place)
-        if _note_other_fields(row, used, remarks) or chat.messages[-1].get("weight") == 0:
-            bad.add(len(examples))
-        answer_fields.add(used[-1])
-        examples.append(example)
+    rows: list[_Read] = []
+    empty: list[str] = []
+    unused = UnusedFields()
+    for place, row in find_rows(path, fields, remarks.unused):
+        try:
+            rows.append(_read_row(row, place, task, fields, remarks))
+        except EmptyField as error:
+            empty.append(str(error))
+        else:
+            unused.note(row, rows[-1].used, rows[-1].example)
+    if empty:
+        _require_few(path, empty, len(rows) + len(empty))
+        remarks.rows[f"are empty, and left out; the first is {empty[0].split('; ')[0]}"] += len(
+            empty
+        )
+    if not (fields.prompt or fields.is_older):
+        unused.require_none_needed(path, fields.added)
+    rows = _with_good_answers(path, rows, fields, remarks)
+    return [row.example for row in rows] if fields.is_older else _with_letters(rows, remarks)
+
+
+def _require_few(path: Path, empty: list[str], total: int) -> None:
+    if len(empty) <= MAX_EMPTY_SHARE * total:
+        return
+    if len(empty) < total:
+        cause = f"{len(empty)} of {total} rows are empty, too many to leave out"
+        raise InputError(f"{cause}. The first is {empty[0]}")
+    if total > 1 and (path.name.startswith("test") or path.parent.name == "test"):
+        fix = "move the test file away, and a part of train is held out in its place"
+        raise InputError(f"no test row has both a prompt and a label; {fix}. See {empty[0]}")
+    raise InputError(empty[0])
+
+
+def _with_good_answers(
+    path: Path, rows: list[_Read], fields: Fields, remarks: Remarks
+) -> list[_Read]:
+    # Among lists of records, an empty list is an answer like any other.
+    if fields.is_older or not any(row.example.answer.startswith(("[{", "[[")) for row in rows):
+        remarks.rows[_NO_REFERENCE] += sum(row.has_no_reference for row in rows)
+        rows = [row for row in rows if not row.has_no_reference]
+    good = [row for row in rows if not row.is_bad]
     # Beside an `answer` with two values, true and false only name its two classes again.
-    if bad and answer_fields == {"answer"} and len({e.answer for e in examples}) <= 2:
-        bad = set()
-    remarks.rows[_BAD_ANSWER] += len(bad)
-    if len(examples) == len(bad):
-        cause = "only rows that are marked as bad answers" if bad else "no examples"
+    if all(row.used[-1] == "answer" for row in rows) and len({r.example.answer for r in rows}) <= 2:
+        good = rows
+    remarks.rows[_BAD_ANSWER] += len(rows) - len(good)
+    if not good:
+        cause = "only rows that are marked as bad answers" if rows else "no examples"
         raise InputError(f"{path} has {cause}; add rows with a prompt and an answer")
-    return [example for n, example in enumerate(examples) if n not in bad]
+    return good
+
+
+def _with_letters(rows: list[_Read], remarks: Remarks) -> list[Example]:
+    """The examples, with an option's letter where the answers are the numbers of options."""
+    numbers = [row.number for row in rows if row.number]
+    # Where other answers are letters or texts, a number is an option's text too.
+    if not numbers or any(row.number is None and row.has_options for row in rows):
+        return [row.example for row in rows]
+    remarks.first_option = first = first_number(numbers, remarks.first_option)
+    if first is None:
+        return [row.example for row in rows]
+    remarks.rows[f"give an option's number, from {first}, and get its letter"] += len(numbers)
+    return [
+        replace(r.example, answer=r.number.label(first)) if r.number else r.example for r in rows
+    ]
+
+
+def _read_row(row: Row, place: str, task: str, fields: Fields, remarks: Remarks) -> _Read:
+    parts, answer, references, holder = _chat(row, place, fields, remarks)
+    chat = Chat(parts.prompt_turns() + (answer or [turn("assistant", "[]")]), parts.tools)
+    used = [*parts.used, holder]
+    source = text_field(row, "source", place) if isinstance(row.get("source"), str) else ""
+    example = example_of(chat, source, task, references)
+    for name, text in ((used[0], example.prompt), (holder, example.answer)):
+        if not text.strip():
+            raise EmptyField(f"{place}: {name!r} is empty; fill it in or remove the row")
+    text_field({used[0]: example.prompt + example.answer}, used[0], place)  # for text within JSON
+    is_bad = _note_other_fields(row, used, remarks) or chat.messages[-1].get("weight") == 0
+    options = [] if references or example.chat else parts.options
+    number = numbered(example.answer, options, parts.option_columns, place) if options else None
+    if number and number.number == -1 and not (number.is_written or fields.is_older):
+        raise EmptyField(f"{place}: {holder!r} is -1, which means no label; fill it in")
+    return _Read(example, used, is_bad, not answer, bool(options), number)
 
 
 def _note_other_fields(row: Row, used: list[str], remarks: Remarks) -> bool:
@@ -103,42 +177,43 @@ def _note_other_fields(row: Row, used: list[str], remarks: Remarks) -> bool:
 
 def _chat(
     row: Row, place: str, fields: Fields, remarks: Remarks
-) -> tuple[Chat, tuple[str, ...], list[str]] | None:
-    """A row's turns, its references if it has several, and the fields read, the answer's last."""
+) -> tuple[Parts, list[Message], tuple[str, ...], str]:
+    """A row's prompt, the turns that answer it, any further references, and the answer's field."""
     has_answer = layouts.has_answer_field(row, fields.answer)
-    main = fields.prompt or layouts.prompt_fields(row, place, has_answer)
-    parts, is_chat = Parts(), False
+    main = fields.prompt or layouts.prompt_fields(row, place, fields)
+    parts, is_chat = Parts(fields), False
     for name in main:
         value = row.get(name)
         if name in layouts.CHAT_FIELDS and not has_answer:
             value = parsed(value)
         if is_turns(value):
-            parts.turns += read_turns(value, place, remarks.unused_in_turns)
+            parts.turns += read_turns(value, place, remarks.unused_in_turns, fields.is_older)
             parts.used.append(name)
             is_chat = True
-        elif len(main) > 1 and name in row and value is None:  # as an instruction's input often is
-            parts.used.append(name)
+        elif value == [] or (len(main) > 1 and name in row and value is None):
+            parts.used.append(name)  # an instruction's input is often null
         elif len(main) > 1 and isinstance(value, list | dict):
             parts.add(row, name, place)
         else:
             parts.texts.append(text_field(row, name, place))
             parts.used.append(name)
     if not is_chat and not "".join(parts.texts).strip():
-        raise InputError(f"{place}: {main[0]!r} is empty; fill it in or remove the row")
+        raise EmptyField(f"{place}: {main[0]!r} is empty; fill it in or remove the row")
 
     answer = _pop_answer(parts.turns, has_answer, remarks) if is_chat else []
     references: tuple[str, ...] = ()
     holder = main[0]
     if not answer:
         holder = fields.answer or layouts.answer_field(row, place)
-        answer, references = _answer(row, holder, place, remarks)
-    if not answer:
-        return None
+        unread = remarks.unused_in_turns
+        answer, references = answer_turns(row, holder, place, unread, fields.is_older)
+    if references:
+        remarks.rows["have several references: one is trained on, and the best one scores"] += 1
     parts.used.append(holder)
     if len(row) > len(main) + (holder not in main):
-        parts.add_others(row, place, fields, is_chat, answer[-1]["content"])
+        parts.add_others(row, place, is_chat, answer[-1]["content"] if answer else "")
         remarks.added |= row.keys() & fields.added
-    return Chat(parts.prompt_turns() + answer, parts.tools), references, [*parts.used, holder]
+    return parts, answer, references, holder
 
 
 def _pop_answer(turns: list[Message], has_answer: bool, remarks: Remarks) -> list[Message]:
@@ -154,28 +229,3 @@ def _pop_answer(turns: list[Message], has_answer: bool, remarks: Remarks) -> lis
     if rest:
         remarks.rows["go on after their last answer, and are cut there"] += 1
     return [answer]
-
-
-def _answer(
-    row: Row, name: str, place: str, remarks: Remarks
-) -> tuple[list[Message], tuple[str, ...]]:
-    """The turns that a field adds to the chat, and its references if it has several."""
-    value = row.get(name)
-    if isinstance(value, dict):  # one turn, or SQuAD's spans
-        value = [value] if is_turns([value]) else value.get("text")
-    if is_turns(value):
-        turns = read_turns(value, place, remarks.unused_in_turns)
-        turns[-1]["role"] = "assistant"
-        if name == "chosen":  # which may repeat the chat so far
-            turns = turns[-1:]
-        return turns, ()
-    if not isinstance(value, list):
-        return [turn("assistant", text_field(row, name, place))], ()
-    texts = [text_field({name: item}, name, place) for item in value]
-    references = tuple(dict.fromkeys(filter(str.strip, texts)))
-    if not references:
-        return [], ()
-    if len(references) == 1:
-        return [turn("assistant", references[0])], ()
-    remarks.rows["have several references: one is trained on, and the best one scores"] += 1
-    return [turn("assistant", references[0])], references

@@ -1,15 +1,14 @@
-"""The names and shapes that data sets use: which fields make a prompt, and where the rows are."""
+"""The names that data sets use: which fields make a prompt, and which holds the answer."""
 
 import itertools
 import shlex
-from collections.abc import Iterator, Sequence, Set
-from pathlib import Path
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from ilora_core.cli import InputError
 from ilora_core.data.spreadsheets import field_name
-from ilora_core.data.tables import Row, checked_row, checked_rows, read_values
-from ilora_core.data.turns import has_text, is_turns, parsed
+from ilora_core.data.tables import EmptyField, Row
+from ilora_core.data.turns import is_turns, parsed
 
 # The rules by which files become rows and splits. A stored run goes on with the number that it has.
 READER = 3
@@ -19,18 +18,40 @@ PROMPT_FIELDS = [
     ("instruction", "context"), ("question",), ("context", "question"), ("text",), ("input",),
     ("passage", "question"), ("instruction", "context", "input"),
 ]  # fmt: skip
+# Published layouts whose prompt has other names, or a second text. The first that fits is taken.
+_KNOWN_LAYOUTS = [
+    ("question", "sentence"),  # QNLI
+    ("word", "sentence1", "sentence2"),  # WiC
+    ("sentence1", "sentence2"),  # MRPC, RTE, STS-B and PAWS
+    ("question1", "question2"),  # QQP
+    ("premise", "hypothesis"),  # MNLI, SNLI and CB
+    ("premise", "question"),  # COPA
+    ("article", "question"),  # RACE
+    ("story", "question"),
+    ("evidence", "claim"),
+    ("text1", "text2"),
+    ("text_a", "text_b"),
+    ("text", "text_pair"),
+    ("title", "text"),
+    ("title", "content"),  # DBpedia, and Amazon's reviews
+    ("ctx",),  # HellaSwag
+    ("goal",),  # PIQA
+    ("question_stem",),  # OpenBookQA
+]
 ANSWER_FIELDS = ["answer", "output", "completion", "response", "target", "label"]
 # Names that count only in a row that has none of those above.
 _OTHER_PROMPTS = ("query", "problem", "inputs", "sentence", "source")
 _OTHER_ANSWERS = ("chosen", "answers", "answerkey", "outputs", "targets", "references", "solution")
+_LAST_ANSWERS = ("answer_index", "answer_idx", "correct_answer", "gold", "cop", "labels")
 CHAT_FIELDS = ("messages", "conversations", "conversation")
 SYSTEM_FIELDS = ("system", "system_prompt")
 TOOL_FIELDS = ("tools", "functions")
 OPTION_FIELDS = ("options", "choices")
 MARK_FIELDS = ("label", "kto_tag")  # false there marks a bad answer
 _PROMPT_PARTS = set(itertools.chain(*PROMPT_FIELDS))
-_ANY_PROMPT = {*_PROMPT_PARTS, *_OTHER_PROMPTS, *CHAT_FIELDS}
-_ANY_ANSWER = {*ANSWER_FIELDS, *_OTHER_ANSWERS}
+ANY_PROMPT = {*_PROMPT_PARTS, *_OTHER_PROMPTS, *CHAT_FIELDS}
+_USUAL_ANSWERS = {*ANSWER_FIELDS, *_OTHER_ANSWERS}
+ANY_ANSWER = {*_USUAL_ANSWERS, *_LAST_ANSWERS}
 SUPERNI_PROMPT = "Definition: {}\n\nNow complete the following example -\nInput: {}\nOutput: "
 
 
@@ -42,6 +63,12 @@ class Fields(NamedTuple):
     answer: str
     encoding: str | None = None
     reader: int = READER
+    spellings: tuple[tuple[str, str], ...] = ()  # each of those names, and how it was typed
+
+    @property
+    def is_older(self) -> bool:
+        """Whether this is a stored run, which must get the rows that an earlier release read."""
+        return self.reader < 3
 
     @property
     def separates_splits(self) -> bool:
@@ -54,17 +81,42 @@ def named_fields(
     encoding: str | None = None,
     reader: int = READER,
 ) -> Fields:
-    names = [field_name(name) for name in prompt_fields or ()]
-    prompt = tuple(name for name in names if not name.startswith("+"))
-    added = tuple(name[1:] for name in names if name.startswith("+"))
-    return Fields(prompt, added, field_name(answer_field or ""), encoding, reader)
+    prompt = [name.strip() for name in prompt_fields or () if not name.startswith("+")]
+    added = [name[1:].strip() for name in prompt_fields or () if name.startswith("+")]
+    answer = (answer_field or "").strip()
+    typed = sorted({*prompt, *added, answer})
+    folded = [field_name(name) for name in typed]
+    # Two flags that differ in case alone mean two columns, so those keep their case.
+    names = {
+        name: name if folded.count(field_name(name)) > 1 else field_name(name) for name in typed
+    }
+    return Fields(
+        tuple(names[name] for name in prompt),
+        tuple(names[name] for name in added),
+        names[answer],
+        encoding,
+        reader,
+        tuple((names[name], name) for name in typed if name),
+    )
 
 
-# Fields
+def is_header(names: Set[str], fields: Fields) -> bool:
+    """Whether a table with these columns, or an object with these fields, can be an example."""
+    if fields.prompt:
+        has_prompt = names >= set(map(field_name, fields.prompt))
+    else:
+        layouts = [] if fields.is_older else [*_KNOWN_LAYOUTS, ("chosen", "rejected")]
+        has_prompt = bool(names & ANY_PROMPT) or any(names >= set(layout) for layout in layouts)
+    answers = {field_name(fields.answer)} if fields.answer else {*ANY_ANSWER, *CHAT_FIELDS}
+    return has_prompt and bool(names & answers)
 
 
-def prompt_fields(row: Row, place: str, has_answer: bool) -> Sequence[str]:
+def prompt_fields(row: Row, place: str, fields: Fields) -> Sequence[str]:
     """The fields that hold the prompt itself, without any system prompt, history or options."""
+    has_answer = has_answer_field(row, fields.answer)
+    is_text = isinstance(row.get(fields.answer), str) and fields.answer not in CHAT_FIELDS
+    if is_text and not fields.is_older:  # an answer is never a part of its own prompt
+        row = {name: value for name, value in row.items() if name != fields.answer}
     if "prompt" in row and "answer" in row:
         return ["prompt"]
     if "messages" in row:
@@ -77,38 +129,41 @@ def prompt_fields(row: Row, place: str, has_answer: bool) -> Sequence[str]:
         return chats[:1]
     if "prompt" in row:
         return ["prompt"]
-    for fields in PROMPT_FIELDS:
-        if set(fields) == set(parts):
-            return fields
+    for layout in [] if fields.is_older else _KNOWN_LAYOUTS:
+        if row.keys() >= set(layout) >= set(parts):
+            return layout
+    for layout in PROMPT_FIELDS:
+        if set(layout) == set(parts):
+            return layout
     others = [name for name in _OTHER_PROMPTS if name in row]
     if others and parts in ([], ["context"], ["passage"]):
         return [*parts, others[0]]
     if parts:
         cause = f"it is unclear how {', '.join(parts)} make a prompt"
         raise InputError(f"{place}: {cause}; pass --prompt-field {shlex.join(parts)}")
-    raise InputError(f"{place}: no 'prompt' ({_found(row)}); name its fields with --prompt-field")
+    raise EmptyField(f"{place}: no 'prompt' ({_found(row)}); name its fields with --prompt-field")
 
 
 def answer_field(row: Row, place: str) -> str:
     names = [name for name in ANSWER_FIELDS if name in row]
     if "label" in names and len(names) > 1 and truth(row["label"]) is not None:
         names.remove("label")  # it marks the answer as good or bad
-    names = names or [name for name in _OTHER_ANSWERS if name in row][:1]
+    names = names or [name for name in (*_OTHER_ANSWERS, *_LAST_ANSWERS) if name in row][:1]
     if not names:
-        raise InputError(f"{place}: no 'answer' ({_found(row)}); name it with --answer-field")
+        raise EmptyField(f"{place}: no 'answer' ({_found(row)}); name it with --answer-field")
     if len(names) > 1 and names[0] != "answer":
         cause = f"{' or '.join(names)} could be the answer"
         raise InputError(f"{place}: {cause}; choose, as in --answer-field {names[0]}")
     if row[names[0]] is None and len(names) > 1:
         fix = f"fill it in, or pass --answer-field {names[1]}"
-        raise InputError(f"{place}: {names[0]!r} is null; {fix}")
+        raise EmptyField(f"{place}: {names[0]!r} is null; {fix}")
     return names[0]
 
 
 def has_answer_field(row: Row, named: str) -> bool:
     if named:
         return named in row
-    return not _ANY_ANSWER.isdisjoint(row)
+    return not _USUAL_ANSWERS.isdisjoint(row)
 
 
 def _found(row: Row) -> str:
@@ -120,80 +175,3 @@ def truth(value: object) -> bool | None:
     if isinstance(value, str):
         return {"true": True, "false": False}.get(value.strip().lower())
     return value if isinstance(value, bool) else None
-
-
-# Rows
-
-
-def find_rows(path: Path, fields: Fields, unused: dict[str, None]) -> Iterator[tuple[str, Row]]:
-    """Each row of a file and its place. Text fields around the rows are added to `unused`."""
-
-    def is_header(names: Set[str]) -> bool:
-        has_prompt = names >= set(fields.prompt) if fields.prompt else bool(names & _ANY_PROMPT)
-        answers = {fields.answer} if fields.answer else {*_ANY_ANSWER, *CHAT_FIELDS}
-        return has_prompt and bool(names & answers)
-
-    wanted = f"{', '.join(fields.prompt) or 'prompt'} and {fields.answer or 'answer'}"
-    if not (fields.prompt and fields.answer):
-        wanted += ", or the fields that --prompt-field and --answer-field give"
-    for place, value in read_values(path, is_header, wanted):
-        if not isinstance(value, dict):
-            yield place, checked_row(value, place, wanted)
-        elif key := _key_of_rows(value, place, fields):
-            inner = checked_rows(path, value[key], wanted)
-            yield from _rows_under(key, value, inner, fields, unused)
-        elif rows := _rows_of_columns(value):
-            yield from checked_rows(path, rows, wanted)
-        else:
-            yield place, checked_row(value, place, wanted)
-
-
-def _key_of_rows(value: Row, place: str, fields: Fields) -> str:
-    """The field that holds the rows, if this object is no row itself."""
-    if isinstance(value.get("data"), list):
-        return "data"
-    if has_answer_field(value, fields.answer):
-        return ""
-    keys = [
-        key
-        for key, items in value.items()
-        if isinstance(items, list) and items and isinstance(items[0], dict) and not is_turns(items)
-    ]
-    if not keys or any(map(is_turns, value.values())):
-        return ""
-    keys = [key for key in keys if key not in {*_ANY_PROMPT, *OPTION_FIELDS, *fields.prompt}]
-    if "instances" in keys:  # SuperNI has worked examples beside them
-        return "instances"
-    if len(keys) > 1:
-        cause = f"{' and '.join(keys)} both hold rows"
-        raise InputError(f"{place}: {cause}; save each list as a file of its own")
-    return keys[0] if keys else ""
-
-
-def _rows_under(
-    key: str, outer: Row, rows: Iterator[tuple[str, Row]], fields: Fields, unused: dict[str, None]
-) -> Iterator[tuple[str, Row]]:
-    shared = {name: outer[name] for name in (*fields.prompt, *fields.added) if name in outer}
-    definition = outer.get("definition") if key == "instances" and not fields.prompt else None
-    if isinstance(definition, list):
-        definition = definition[0] if definition else None
-    # The rest of a SuperNI file is its catalogue entry: authors, languages and the like.
-    others = [name for name in outer if name.endswith("_examples") or not definition]
-    unused |= {n: None for n in others if n != key and n not in shared and has_text(outer[n])}
-    for place, row in rows:
-        if definition and isinstance(row.get("input"), str):
-            row = row | {"input": SUPERNI_PROMPT.format(str(definition).strip(), row["input"])}
-        yield place, shared | row
-
-
-def _rows_of_columns(columns: Row) -> list[Row]:
-    """The rows of an object that holds a column under each name, as pandas writes by default."""
-    values = list(columns.values())
-    if len(values) < 2 or isinstance(values[0], str):
-        return []
-    first = values[0]
-    if all(isinstance(column, dict) and column.keys() == first.keys() for column in values):
-        return [{name: column[key] for name, column in columns.items()} for key in first]
-    if all(isinstance(c, list) and len(c) == len(first) and not is_turns(c) for c in values):
-        return [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
-    return []

@@ -1,5 +1,6 @@
 """Which tasks --data holds, and which files are their splits."""
 
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from pathlib import Path
 
 from ilora_core.cli import InputError
 from ilora_core.data.tables import SUFFIXES, file_format
+from ilora_core.data.text import read_text
 
 SPLITS = ("train", "test", "eval")
 _STEMS = {"train": "train", "test": "test", "eval": "(?:eval|validation|valid|val|dev)"}
@@ -31,7 +33,7 @@ def task_sources(data: Sequence[str]) -> dict[str, Path]:
         if name in sources:
             raise InputError(f"--data: {source} and {sources[name]} have one name; rename one")
         sources[name] = source
-    files = [source for source in sources.values() if source.is_file()]
+    files = [source for source in sources.values() if source.is_file() or _saved_files(source)]
     for file in files if len(files) > 1 else []:
         if re.fullmatch(f"(.*[-_.])?({_STEMS['test']}|{_STEMS['eval']})", _stem(file).lower()):
             fix = "for one task, pass a folder whose files are named train, test and eval"
@@ -49,6 +51,8 @@ def _sources_in(path: Path) -> list[Path]:
         raise InputError(f"--data {path}: no such folder or file; give the place where it is now")
     inside = sorted(p for p in path.iterdir() if not p.name.startswith((".", "__", "~")))
     folders = [p for p in inside if p.is_dir()]
+    if (path / "dataset_dict.json").is_file() or _saved_files(path / "train"):
+        return [path]
     if _named_files(path, "train") and not any(_named_files(f, "train") for f in folders):
         return [path]
     files = sorted((p for p in inside if file_format(p) in SUFFIXES), key=_with_numbers_in_order)
@@ -62,26 +66,44 @@ def _with_numbers_in_order(path: Path) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(20), path.name)
 
 
+def _saved_files(folder: Path) -> list[Path]:
+    """The Arrow files of a folder that Hugging Face's `save_to_disk` wrote, or none."""
+    state = folder / "state.json"
+    if not (state.is_file() and (folder / "dataset_info.json").is_file()):
+        return []
+    try:
+        listed = json.loads(read_text(state))["_data_files"]
+        return [folder / Path(entry["filename"]).name for entry in listed]
+    except (ValueError, LookupError, TypeError):
+        raise InputError(f"{state} lists no data files; call save_to_disk again") from None
+
+
 def _named_files(folder: Path, split: str) -> list[Path]:
-    paths = sorted(folder.iterdir()) if folder.is_dir() else []
-    name = rf"{_STEMS[split]}({_SHARD}.*)?"
-    return [p for p in paths if re.fullmatch(name, _stem(p).lower()) and file_format(p) in SUFFIXES]
+    if saved := _saved_files(folder):
+        return saved if split == "train" else []
+    files = []
+    for path in sorted(folder.iterdir()) if folder.is_dir() else []:
+        if re.fullmatch(rf"{_STEMS[split]}({_SHARD}.*)?", _stem(path).lower()):
+            files += [path] if file_format(path) in SUFFIXES else _saved_files(path)
+    return files
 
 
 def split_files(folder: Path, split: str) -> list[Path]:
     """A split's file, or its shards as Hugging Face names them, or none."""
     files = _named_files(folder, split)
     # A workbook or an archive often lies beside the file that was made from it.
-    files = [p for p in files if p.suffix.lower() not in (".xlsx", ".gz", ".ndjson")] or files
+    originals = (".xlsx", ".gz", ".ndjson", ".arrow")
+    files = [p for p in files if p.suffix.lower() not in originals] or files
     if not files and (misnamed := _meant_for(folder, split)):
         path, kind = misnamed[0], file_format(misnamed[0])
-        if kind in SUFFIXES:
+        if kind in SUFFIXES or _saved_files(path):
             name = split + path.name[len(_stem(path)) :]
             raise InputError(f"{path} is not read, because of its name; rename it to {name}")
         fix = f"save it as {split} with one of {_FORMATS}, or move it away"
         raise InputError(f"{path} is not a file that a run can read; {fix}")
-    if len({re.sub(rf"{_SHARD}[^.]*", "-", path.name) for path in files}) > 1:
-        raise InputError(f"{folder} has both {files[0].name} and {files[-1].name}; keep one")
+    if len({path.with_name(re.sub(rf"{_SHARD}[^.]*", "-", path.name)) for path in files}) > 1:
+        first, last = (path.relative_to(folder) for path in (files[0], files[-1]))
+        raise InputError(f"{folder} has both {first} and {last}; keep one")
     return files
 
 
@@ -93,7 +115,7 @@ def _meant_for(folder: Path, split: str) -> list[Path]:
 
 
 def folder_remarks(folder: Path) -> list[str]:
-    """A line for each split with missing shards, and for each data file that is passed over."""
+    """A line for each data file that is passed over."""
     remarks = []
     for split in SPLITS:
         named = _named_files(folder, split)
@@ -102,8 +124,6 @@ def folder_remarks(folder: Path) -> list[str]:
         except InputError as error:  # it stops only a run that reads this split
             remarks += [str(error)] if split == "eval" else []
             continue
-        if missing := _missing_shards(files):
-            remarks.append(f"{folder} lacks {missing}; fetch the missing shards, or go on without")
         word = re.compile(rf"(?<![a-z]){_STEMS[split]}(?![a-z])")
         similar = [p for p in folder.iterdir() if word.search(p.name.lower())]
         for path in sorted({*named, *similar, *_meant_for(folder, split)} - set(files)):
@@ -113,16 +133,27 @@ def folder_remarks(folder: Path) -> list[str]:
     return remarks
 
 
-def _missing_shards(files: list[Path]) -> str:
-    shards = [found for path in files if (found := re.search(_SHARD, path.name))]
+def require_whole(folder: Path, split: str) -> None:
+    """Refuse a split that lacks a shard, has one twice, or has a further part that is not read."""
+    files = split_files(folder, split)
+    for path in _meant_for(folder, split) if files else []:
+        is_part = re.fullmatch(
+            r"[a-z]+[-_. ]*(part|shard|split)?[-_ ]?\d{1,2}", _stem(path).lower()
+        )
+        if is_part and file_format(path) in SUFFIXES:
+            fix = f"move its rows into {files[0].name}, or move it out of the folder"
+            raise InputError(f"{path} is not read, because of its name; {fix}")
+    shards = [found for path in files if path.exists() and (found := re.search(_SHARD, path.name))]
     if not shards:
-        return ""
-    numbers, count = {int(shard[1]) for shard in shards}, int(shards[0][2])
-    if len(numbers) >= count:
-        return ""
-    first = 1 if count in numbers else 0  # some count from 1
-    number = next(n for n in range(first, count + first) if n not in numbers)
-    shard = shards[0]
-    name = f"{shard.string[: shard.start()]}-{number:0{len(shard[1])}}-of-{shard[2]}"
-    more = count - len(numbers) - 1
-    return f"the shard {name} and {more} more" if more else f"the shard {name}"
+        return
+    first, count = shards[0], int(shards[0][2])
+    numbers = {int(shard[1]) for shard in shards}
+    if len(numbers) < len(shards) or any(int(shard[2]) != count for shard in shards):
+        raise InputError(f"{files[0].parent} has two sets of {split} shards; keep one")
+    if len(numbers) < count:
+        start = 1 if count in numbers else 0  # some count from 1
+        number = next(n for n in range(start, count + start) if n not in numbers)
+        name = f"{first.string[: first.start()]}-{number:0{len(first[1])}}-of-{first[2]}"
+        more = f" and {count - len(numbers) - 1} more" if count - len(numbers) > 1 else ""
+        fix = "fetch what is missing, or pass one shard as --data"
+        raise InputError(f"{files[0].parent} lacks the shard {name}{more}; {fix}")

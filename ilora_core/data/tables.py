@@ -1,28 +1,26 @@
 """Files to rows."""
 
 import csv
-import gzip
-import io
 import json
 import math
 import re
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import chardet
-
-from ilora_core.cli import InputError, say
-from ilora_core.data.spreadsheets import IsHeader, csv_cells, excel_cells, field_name, parquet_cells
+from ilora_core.cli import InputError
+from ilora_core.data.arrow import arrow_cells
+from ilora_core.data.spreadsheets import IsHeader, Unusable, csv_cells, excel_cells, field_name
+from ilora_core.data.text import read_bytes, read_text
 
 Row = dict[str, Any]
 MAX_ROW_CHARACTERS, MAX_ROW_DEPTH = 2_000_000, 32
-SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".ndjson", ".xlsx")
-# With more to choose from, a file with a lone "£" or "ï" is taken for another script's.
-_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
+SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".arrow", ".ndjson", ".xlsx")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_TWICE = object()  # the value of a field that a row names twice
+
+
+class EmptyField(InputError):
+    """A field that a row needs is blank, null or absent. A few such rows are left out."""
 
 
 class Number(str):
@@ -32,7 +30,7 @@ class Number(str):
 
 
 class _Renamed(dict[str, Any]):
-    """A JSON object whose names were put in lower case, and the `pairs` that it was made from."""
+    """A row whose names were put in lower case, and the `pairs` that it was made from."""
 
     __slots__ = ("pairs",)
     pairs: list[tuple[str, Any]]
@@ -43,46 +41,22 @@ def file_format(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _read_bytes(path: Path) -> bytes:
-    try:
-        raw = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from None
-    try:
-        return gzip.decompress(raw) if path.suffix.lower() == ".gz" else raw
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"cannot unpack {path}: {error}; fetch or pack it again") from None
+def read_values(
+    path: Path, is_header: IsHeader, wanted: str, encoding: str | None, is_older: bool
+) -> Iterator[tuple[str, Any]]:
+    """A table's rows or a JSON file's values, with their places, and not yet checked.
 
-
-def read_text(path: Path) -> str:
-    """A file's text, from UTF-8, UTF-16 or Windows-1252, with every line ending as \\n."""
-    raw = _read_bytes(path)
-    found = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)
-    encoding = (found["encoding"] or "utf-8").lower()
-    try:
-        text = raw.decode(encoding).removeprefix("\ufeff")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not readable text; save it as UTF-8") from None
-    if not encoding.startswith("utf-8") and text.encode() != raw:
-        sample = re.search(r"[^\x00-\x7f].{0,20}", text)
-        example = f", as in {sample[0]!r}" if sample else ""
-        say(f"{path} is read as {encoding}{example}; if that is wrong, save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def read_values(path: Path, is_header: IsHeader, wanted: str) -> Iterator[tuple[str, Any]]:
-    """A table's rows or a JSON file's values, with their places, and not yet checked."""
+    `is_older` asks for the rows that a run of an earlier release had.
+    """
     kind = file_format(path)
-    if kind == ".parquet":
-        is_packed = path.suffix.lower() == ".gz"
-        cells = parquet_cells(path, io.BytesIO(_read_bytes(path)) if is_packed else path)
+    if kind in (".parquet", ".arrow"):
+        cells = arrow_cells(path, kind == ".parquet", is_older)
     elif kind == ".xlsx":
-        cells = excel_cells(path, _read_bytes(path), is_header, wanted)
+        cells = excel_cells(path, read_bytes(path), is_header, wanted, is_older)
     elif kind in (".csv", ".tsv"):
-        cells = csv_cells(path, read_text(path), is_header, wanted)
+        cells = csv_cells(path, read_text(path, encoding), is_header, wanted, is_older)
     else:
-        text = read_text(path)
+        text = read_text(path, encoding)
         return json_rows(
             path, text, parse_int=Number, parse_float=Number, object_pairs_hook=_record
         )
@@ -90,14 +64,19 @@ def read_values(path: Path, is_header: IsHeader, wanted: str) -> Iterator[tuple[
 
 
 def read_records(
-    path: Path, is_header: IsHeader, wanted: str, inside: str = ""
+    path: Path,
+    is_header: IsHeader,
+    wanted: str,
+    inside: str = "",
+    encoding: str | None = None,
+    is_older: bool = False,
 ) -> Iterator[tuple[str, Row]]:
     """Each row of a file, with its place. Names are in lower case, and numbers are text.
 
     A table starts below the line that `is_header`, which should name `wanted`. In a JSON object the
     rows may be `inside` a field.
     """
-    for place, value in read_values(path, is_header, wanted):
+    for place, value in read_values(path, is_header, wanted, encoding, is_older):
         if isinstance(value, dict) and isinstance(value.get(inside), list):
             yield from checked_rows(path, value[inside], wanted)
         else:
@@ -123,7 +102,7 @@ def _record(pairs: list[tuple[str, Any]]) -> Row:
     is_renamed = False
     for key, value in pairs:
         name = field_name(key)
-        row[name] = _TWICE if name in row else value
+        row[name] = _named_twice(name, pairs) if name in row else value
         is_renamed |= name != key
     if not is_renamed:
         return row
@@ -132,11 +111,26 @@ def _record(pairs: list[tuple[str, Any]]) -> Row:
     return renamed
 
 
+def _named_twice(name: str, pairs: list[tuple[str, Any]]) -> Unusable:
+    # A sheet may have thousands of columns with no name, and no run can use those.
+    keys = [key.strip() for key, _ in pairs if field_name(key) == name] if name else []
+    if len(set(keys)) < 2:
+        return Unusable("is there twice; remove one")
+    fix = "spell out the one you mean in --prompt-field or --answer-field"
+    return Unusable(f"may be {' or '.join(dict.fromkeys(keys))}; {fix}")
+
+
+def spelled_exactly(row: Row, spelling: str) -> list[object]:
+    """The values of the fields that the file spells like this, in the same case."""
+    pairs = row.pairs if isinstance(row, _Renamed) else row.items()
+    return [value for name, value in pairs if name.strip() == spelling]
+
+
 def as_written(value: object) -> Any:
     """A value with the names and numbers of its file, which a tool's schema and arguments need."""
     if isinstance(value, dict):
         pairs = value.pairs if isinstance(value, _Renamed) else value.items()
-        return {name: as_written(item) for name, item in pairs if item is not _TWICE}
+        return {name: as_written(item) for name, item in pairs if not isinstance(item, Unusable)}
     if isinstance(value, list):
         return [as_written(item) for item in value]
     if isinstance(value, Number):
@@ -165,25 +159,30 @@ def text_field(row: Row, name: str, place: str) -> str:
             fault = "holds half of a Unicode pair (\\ud800)"
             raise InputError(f"{place}: {name!r} {fault}; remove it")
         return str(value)
-    if value is None and name in row:
-        raise InputError(f"{place}: {name!r} is null; fill it in or remove the row")
-    if value is None:
+    if name not in row:
         found = ", ".join(key for key in row if row[key] is not None)[:200] or "nothing"
-        raise InputError(f"{place}: no {name!r} (found: {found}); add or rename the field")
-    if value is _TWICE:
-        raise InputError(f"{place}: the field {name!r} is there twice; remove one")
+        raise EmptyField(f"{place}: no {name!r} (found: {found}); add or rename the field")
+    if value is None or (isinstance(value, float) and math.isnan(value)):  # pandas writes NaN
+        raise EmptyField(f"{place}: {name!r} is null; fill it in or remove the row")
+    if isinstance(value, Unusable):
+        raise InputError(f"{place}: {name!r} {value.fault}")
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, int | float) and math.isfinite(value):  # from Parquet
         return str(value)
-    raise InputError(f"{place}: {name!r} is a list, an object or NaN; write it as text")
+    raise InputError(f"{place}: {name!r} is a list, an object or another kind of value; write text")
 
 
 def read_rows(
-    path: Path, required: Sequence[str], optional: Sequence[str] = (), inside: str = ""
+    path: Path,
+    required: Sequence[str],
+    optional: Sequence[str] = (),
+    inside: str = "",
+    encoding: str | None = None,
 ) -> Iterator[tuple[str, dict[str, str]]]:
     """Each row of a file: its place, and the named fields as text."""
-    for place, row in read_records(path, set(required).issubset, " and ".join(required), inside):
+    is_header, wanted = set(required).issubset, " and ".join(required)
+    for place, row in read_records(path, is_header, wanted, inside, encoding):
         names = [*required, *(name for name in optional if row.get(name) is not None)]
         yield place, {name: text_field(row, name, place) for name in names}
 

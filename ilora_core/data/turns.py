@@ -19,7 +19,9 @@ _ROLES = {
     "model": "assistant", "ai": "assistant", "function_call": "assistant",
     "tool": "tool", "function": "tool", "observation": "tool", "ipython": "tool",
 }  # fmt: skip
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_CONTENT_FIELDS = ("content", "value", "text", "parts")  # where a turn or a part keeps its text
 _READ_FIELDS = {"role", "from", "content", "value", "tool_calls", "function_call", "weight"}
 _READ_FIELDS |= {"name", "tool_call_id", *_REASONING_FIELDS}
 
@@ -59,11 +61,41 @@ def is_turns(value: object) -> TypeGuard[list[Row]]:
     return all(isinstance(item, dict) and ("role" in item or "from" in item) for item in value)
 
 
-def history_turns(value: object) -> list[Message]:
+def role_of(item: Row) -> str:
+    """The role of a turn as a file has it, or "" if it names none."""
+    return _ROLES.get(str(item.get("role", item.get("from"))).strip().lower(), "")
+
+
+def is_chat(value: object) -> TypeGuard[list[Row]]:
+    """Whether these are turns, and not records with a field that happens to be `role` or `from`."""
+    said = {*_CONTENT_FIELDS, "tool_calls", "function_call"}
+    return is_turns(value) and any(role_of(item) and item.keys() & said for item in value)
+
+
+def part_text(part: object, place: str) -> str:
+    """The text of a content part: under a usual name, under its type's, or its only other text."""
+    if not isinstance(part, dict):
+        return text_field({"text": part}, "text", place)
+    kind = part.get("type")
+    names = [n for n in (str(kind), "text", *_CONTENT_FIELDS) if part.get(n) is not None]
+    others = [name for name in part if name not in ("type", "id") and has_text(part[name])]
+    if not names and others and (len(others) > 1 or not kind):  # it may be an image
+        raise InputError(f"{place}: a part with {', '.join(others)} is no text; name it 'text'")
+    name = [*names, *others, "text"][0]
+    if isinstance(part.get(name), dict):  # as in {"type": "text", "text": {"value": ...}}
+        return part_text(part[name], place)
+    return text_field(part, name, place)
+
+
+def is_text_part(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") in _TEXT_PARTS
+
+
+def history_turns(value: object, is_older: bool) -> list[Message]:
     """The turns of a history, or of Alpaca's pairs of question and answer; else none."""
     if is_turns(value):
         with contextlib.suppress(InputError):  # it is then named as unused
-            return read_turns(value, "", {})
+            return read_turns(value, "", {}, is_older)
     turns = []
     for pair in value if isinstance(value, list) else []:
         if not isinstance(pair, list) or [isinstance(text, str) for text in pair] != [True, True]:
@@ -72,7 +104,9 @@ def history_turns(value: object) -> list[Message]:
     return turns
 
 
-def read_turns(items: list[Row], place: str, unread: dict[str, None]) -> list[Message]:
+def read_turns(
+    items: list[Row], place: str, unread: dict[str, None], is_older: bool
+) -> list[Message]:
     """The turns of a list that `is_turns`. Their other text fields are added to `unread`."""
     turns = []
     for item in items:
@@ -80,12 +114,16 @@ def read_turns(items: list[Row], place: str, unread: dict[str, None]) -> list[Me
         if speaker not in _ROLES:
             fix = "write system, user, assistant or tool"
             raise InputError(f"{place}: {speaker!r} is no role; {fix}")
-        name = "value" if "value" in item and "content" not in item else "content"
+        names = _CONTENT_FIELDS[:2] if is_older else _CONTENT_FIELDS
+        name = next((name for name in names if name in item), "content")
+        if is_text_part(item.get(name)) and not is_older:  # one part, with no list around it
+            item = item | {name: [item[name]]}
         if len(item) == 2 and isinstance(item.get(name), str) and speaker != "function_call":
             turns.append(turn(_ROLES[speaker], text_field(item, name, place)))
         else:
             turns += _rich_turns(item, speaker, name, place)
-            unread |= {key: None for key in item if key not in _READ_FIELDS and has_text(item[key])}
+            others = [key for key in item if key not in _READ_FIELDS and key != name]
+            unread |= {key: None for key in others if has_text(item[key])}
     return turns
 
 
@@ -98,16 +136,15 @@ def _rich_turns(item: Row, speaker: str, name: str, place: str) -> list[Message]
         calls = _listed(item.get(name))
     elif isinstance(item.get(name), list):
         for part in item[name]:
-            kind = part.get("type", "text") if isinstance(part, dict) else "text"
-            if kind == "thinking":
-                thoughts.append(text_field(part, "thinking", place))
+            kind = (part.get("type") or "text") if isinstance(part, dict) else "text"
+            if kind in _REASONING_FIELDS:
+                thoughts.append(part_text(part, place))
             elif kind == "tool_use":
                 calls.append(part)
             elif kind == "tool_result":
                 results += _rich_turns(part, "tool", "content", place)
-            elif kind in ("text", "input_text", "output_text"):
-                holder = part if isinstance(part, dict) else {"text": part}
-                texts.append(text_field(holder, "text", place))
+            elif kind in _TEXT_PARTS:
+                texts.append(part_text(part, place))
             else:
                 raise InputError(f"{place}: a part of type {kind!r} is no text; remove it")
     elif isinstance(item.get(name), dict):  # a tool's result
