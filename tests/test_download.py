@@ -194,3 +194,16 @@ def test_a_gated_source_says_what_to_do(fetch, name, message):
     with pytest.raises(InputError, match=message):
         fetch(name, lambda *_: 500)
     assert not fetch.requests
+
+
+def test_every_address_is_https_and_cocos_archive_has_a_checksum():
+    urls = [file.url for source in download.SOURCES.values() for file in source.files]
+    assert all(url.startswith("https://") for url in urls)
+    assert download.SOURCES["coco"].files[0].url in checksums.FILES
+
+
+def test_an_archive_that_unpacks_to_too_much_is_refused(fetch, tmp_path, monkeypatch):
+    monkeypatch.setattr(download, "MAX_ARCHIVE_BYTES", 7)
+    with pytest.raises(InputError, match="it holds over 7 bytes"):
+        fetch("coco", lambda *_: zipped("captions_train2017.json", "captions_val2017.json"))
+    assert not (tmp_path / "out").exists()

@@ -1,8 +1,11 @@
 """What a download must hash to, wherever that is known: the first 128 bits of SHA-256."""
 
+# COCO's own address has no https. This is the Amazon S3 bucket behind it.
+COCO = "https://s3.amazonaws.com/images.cocodataset.org/annotations/annotations_trainval2017.zip"
 # Of a whole file, by its address.
 FILES = {
     "https://people.eecs.berkeley.edu/~hendrycks/data.tar": "bec563ba4bac1d6aaf04141cd7d1605d",
+    COCO: "113a836d90195ee1f884e704da6304df",
 }
 # Of the unpacked files that match a pattern, joined in the order of their names. GitHub does not
 # promise that the archive of a commit keeps its bytes.

@@ -18,11 +18,12 @@ from urllib.error import URLError
 from tqdm import tqdm
 
 from ilora_core.cli import InputError, say
-from ilora_core.data.tables import read_text
+from ilora_core.data.text import read_text
 from ilora_core.datasets import checksums
 from ilora_core.datasets.streams import whole_folder
 
 ATTEMPTS, FIRST_WAIT, TIMEOUT = 4, 2, 30  # the wait doubles; both are in seconds
+MAX_ARCHIVE_BYTES = 2**33  # of the files that are unpacked from one archive
 _NETWORK_ERRORS = (URLError, HTTPException, SSLError, ConnectionError, TimeoutError)
 
 
@@ -101,8 +102,7 @@ SOURCES = {
          File(f"{_OPTIPROMPT}/common_vocabs/common_vocab_cased.txt", "common_vocab_cased.txt")],
         ["P19.jsonl"], "--lama {0}"),
     "coco": Source(
-        [File("http://images.cocodataset.org/annotations/annotations_trainval2017.zip",
-              members=r"(captions_\w+\.json)")],
+        [File(checksums.COCO, members=r"(captions_\w+\.json)")],
         ["captions_train2017.json"], "--captions {0}/captions_train2017.json"),
     "wikitext": Source(
         [File("https://wikitext.smerity.com/wikitext-103-raw-v1.zip", members=r"(wiki\.\w+\.raw)")],
@@ -193,27 +193,33 @@ def _save(url: str, path: Path) -> None:
     draft.replace(path)
 
 
-def _members(path: Path) -> Iterator[tuple[str, IO[bytes]]]:
+def _members(path: Path) -> Iterator[tuple[str, int, IO[bytes]]]:
     """An archive's regular files. No link is ever made, so none can lead out of the folder."""
     if tarfile.is_tarfile(path):
         with tarfile.open(path) as tar:
             for member in tar:
                 file = tar.extractfile(member) if member.isfile() else None
                 if file:
-                    yield member.name, file
+                    yield member.name, member.size, file
     else:
         with zipfile.ZipFile(path) as archive:
-            yield from ((m.filename, archive.open(m)) for m in archive.infolist() if not m.is_dir())
+            for entry in archive.infolist():
+                if not entry.is_dir():
+                    yield entry.filename, entry.file_size, archive.open(entry)
 
 
 def _unpack(url: str, path: Path, pattern: str, folder: Path) -> None:
+    total = 0
     try:
-        for name, file in _members(path):
+        for name, size, file in _members(path):
             parts = PureWindowsPath(name)  # it splits at either slash, and knows drives
             if parts.anchor or ".." in parts.parts or ":" in name:
                 raise tarfile.TarError(f"its member {name!r} lies outside its folder")
             found = re.search(f"(?:^|/){pattern}$", "/".join(parts.parts))
             if found and not any(part.startswith((".", "__MACOSX")) for part in parts.parts):
+                total += size
+                if total > MAX_ARCHIVE_BYTES:
+                    raise tarfile.TarError(f"it holds over {MAX_ARCHIVE_BYTES:,} bytes")
                 target = folder / found[1]
                 target.parent.mkdir(parents=True, exist_ok=True)
                 with target.open("wb") as copy:

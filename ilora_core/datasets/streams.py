@@ -15,7 +15,8 @@ from ilora_core.data.examples import Example, draw
 from ilora_core.data.fields import read_examples
 from ilora_core.data.layouts import SUPERNI_PROMPT
 from ilora_core.data.splits import split_files
-from ilora_core.data.tables import Row, json_rows, read_records, read_rows, read_text, text_field
+from ilora_core.data.tables import Row, json_rows, read_records, read_rows, text_field
+from ilora_core.data.text import read_text
 from ilora_core.files import draft_of
 
 Splits = dict[str, list[Example]]
