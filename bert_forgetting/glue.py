@@ -62,9 +62,11 @@ def _is_requoted(path: Path, cells: list[str]) -> bool:
     return False
 
 
-def read_items(path: Path, layout: Layout, labelled: bool = True) -> list[Item]:
+def read_items(
+    path: Path, layout: Layout, labelled: bool = True, encoding: str | None = None
+) -> list[Item]:
     """The rows of a GLUE file. It is split at tabs alone: a stray quote there is plain text."""
-    lines = enumerate(data_prep.read_text(path).split("\n"), 1)
+    lines = enumerate(data_prep.read_text(path, encoding).split("\n"), 1)
     rows = [(n, line.split("\t")) for n, line in lines if line.strip()]
     plain = unquoted if _is_requoted(path, [cell for _, row in rows for cell in row]) else str
     wanted = [*layout.texts, layout.label] if labelled else list(layout.texts)
@@ -120,46 +122,49 @@ def submission(layout: Layout, items: list[Item], predictions: list[float]) -> s
     return "".join(lines)
 
 
-def read_task(data: Path, name: str) -> Task:
+def read_task(data: Path, name: str, encoding: str | None = None) -> Task:
     layout, folder = LAYOUTS[name], data / name
-    task = Task(name, len(layout.classes) or 1, read_items(stored_as(folder / "train.tsv"), layout))
+    read = partial(read_items, encoding=encoding)
+    task = Task(name, len(layout.classes) or 1, read(stored_as(folder / "train.tsv"), layout))
     write = partial(submission, layout)
     parts = {"_matched": "-m", "_mismatched": "-mm"} if name == "MNLI" else {"": ""}
     for part, short in parts.items():
-        dev = read_items(stored_as(folder / f"dev{part}.tsv"), layout)
+        dev = read(stored_as(folder / f"dev{part}.tsv"), layout)
         task.splits.append(Split(name, dev, partial(score, layout, part)))
         if (path := stored_as(folder / f"test{part}.tsv")).exists():
-            test = read_items(path, layout, labelled=False)
+            test = read(path, layout, labelled=False)
             task.splits.append(Split(name, test, None, f"{name}{short}.tsv", write))
     if name == "MNLI":
-        task.splits.extend(diagnostic_splits(data / "diagnostic"))
+        task.splits.extend(diagnostic_splits(data / "diagnostic", encoding))
     return task
 
 
-def diagnostic_splits(folder: Path) -> Iterator[Split]:
+def diagnostic_splits(folder: Path, encoding: str | None) -> Iterator[Split]:
     """AX's labels are in the full file alone. The leaderboard numbers the rows of the plain one."""
+    read = partial(read_items, encoding=encoding)
     items = []
     if (path := stored_as(folder / "diagnostic-full.tsv")).exists():
-        items = read_items(path, DIAGNOSTIC)
+        items = read(path, DIAGNOSTIC)
         yield Split("AX", items, partial(score, DIAGNOSTIC, ""))
     else:
         say(f"AX gets no score: its labels are in {path}, which is absent")
     if (path := stored_as(folder / "diagnostic.tsv")).exists():
-        items = read_items(path, LAYOUTS["MNLI"], labelled=False)
+        items = read(path, LAYOUTS["MNLI"], labelled=False)
     if items:
         yield Split("AX", items, None, "AX.tsv", partial(submission, DIAGNOSTIC))
 
 
-def read_tasks(data: Path, names: Sequence[str]) -> list[Task]:
+def read_tasks(data: Path, names: Sequence[str], encoding: str | None = None) -> list[Task]:
     if "AX" in names and not any(data.glob("diagnostic/diagnostic*.tsv*")):
         raise InputError(f"AX needs {data / 'diagnostic/diagnostic-full.tsv'}; add the file")
     trained = dict.fromkeys("MNLI" if name == "AX" else name for name in names)
-    return [read_task(data, name) for name in trained]
+    return [read_task(data, name, encoding) for name in trained]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = finetune.parse_flags(__doc__, "glue", TASKS, argv)
-    finetune.run_benchmark(args, read_tasks(Path(args.data), args.tasks))
+    tasks = read_tasks(Path(args.data), args.tasks, args.encoding or "utf-8")
+    finetune.run_benchmark(args, tasks)
 
 
 if __name__ == "__main__":

@@ -175,7 +175,9 @@ TASKS = list(LAYOUTS)
 # Files
 
 
-def read_items(path: Path, layout: Layout, labelled: bool = True) -> list[Item]:
+def read_items(
+    path: Path, layout: Layout, labelled: bool = True, encoding: str | None = None
+) -> list[Item]:
     def label(row: Row) -> int | None:
         if not labelled:
             return None
@@ -186,7 +188,7 @@ def read_items(path: Path, layout: Layout, labelled: bool = True) -> list[Item]:
         raise ValueError(f"{row['label']!r} is none of the labels {layout.classes}")
 
     items: list[Item] = []
-    for place, row in data_prep.json_rows(path, data_prep.read_text(path)):
+    for place, row in data_prep.json_rows(path, data_prep.read_text(path, encoding)):
         try:
             found = list(layout.items(row, label))
             if not all(isinstance(t, str) for item in found for pair in item.pairs for t in pair):
@@ -220,16 +222,17 @@ def submission(name: str, items: list[Item], predictions: list[float]) -> str:
     return "".join(json.dumps(row) + "\n" for row in rows)
 
 
-def read_task(data: Path, name: str) -> Task:
+def read_task(data: Path, name: str, encoding: str | None = None) -> Task:
     layout, folder = LAYOUTS[name], data / name
-    train = read_items(stored_as(folder / "train.jsonl"), layout)
-    splits = [Split(name, read_items(stored_as(folder / "val.jsonl"), layout), layout.metric)]
+    read = partial(read_items, encoding=encoding)
+    train = read(stored_as(folder / "train.jsonl"), layout)
+    splits = [Split(name, read(stored_as(folder / "val.jsonl"), layout), layout.metric)]
     if (path := stored_as(folder / "test.jsonl")).exists():
-        test = read_items(path, layout, labelled=False)
+        test = read(path, layout, labelled=False)
         splits.append(Split(name, test, None, f"{name}.jsonl", partial(submission, name)))
     for ax in ("AX-b", "AX-g") if name == "RTE" else ():
         if (path := stored_as(data / ax / f"{ax}.jsonl")).exists():
-            items = read_items(path, LAYOUTS[ax])
+            items = read(path, LAYOUTS[ax])
             write = partial(submission, ax)
             splits.append(Split(ax, items, LAYOUTS[ax].metric, f"{ax}.jsonl", write))
     classes = 1 if name == "COPA" else len(layout.classes)
@@ -237,18 +240,19 @@ def read_task(data: Path, name: str) -> Task:
     return Task(name, classes, train, splits, *limits, ranks=name == "ReCoRD")
 
 
-def read_tasks(data: Path, names: Sequence[str]) -> list[Task]:
+def read_tasks(data: Path, names: Sequence[str], encoding: str | None = None) -> list[Task]:
     for name in names:
         path = stored_as(data / name / f"{name}.jsonl")
         if name.startswith("AX") and not path.exists():
             raise InputError(f"{name} needs {path}; add the file")
     trained = dict.fromkeys("RTE" if name.startswith("AX") else name for name in names)
-    return [read_task(data, name) for name in trained]
+    return [read_task(data, name, encoding) for name in trained]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = finetune.parse_flags(__doc__, "superglue", TASKS, argv)
-    finetune.run_benchmark(args, read_tasks(Path(args.data), args.tasks))
+    tasks = read_tasks(Path(args.data), args.tasks, args.encoding or "utf-8")
+    finetune.run_benchmark(args, tasks)
 
 
 if __name__ == "__main__":

@@ -54,6 +54,12 @@ FILES |= {
         }
     ),
     "by-name.json": json.dumps(BY_IMAGE),
+    "photo.csv": lines("photo,caption\n", "{i},{q}"),
+    "file.txt": lines("file;caption\n", "{i};{q}"),
+    "any-name.csv": lines("caption,shot\n", "{q},my pictures/{i}.JPG"),
+    "id.csv": lines("id,caption\n", "{i},{q}"),
+    "path.jsonl": "".join(json.dumps({"path": f"p/{i}", "caption": t}) + "\n" for i, t in ROWS),
+    "nested.json": json.dumps([{"image": {"path": f"{i}.png"}, "caption": t} for i, t in ROWS]),
     "bars.csv": lines("image|caption\n", "{i}.jpg|{t}"),
     "flickr30k.csv": lines("image_name| comment_number| comment\n", "{i}.jpg| 0| {t}"),
     "flickr8k.txt": lines("image,caption\n", "{i}.jpg,{q}"),
@@ -161,6 +167,7 @@ def test_published_files_give_their_row_counts(shared, name, count):
         ("a.json", '{"captions": ["a", "b"], "image_urls": ["u"]}', "differ in length"),
         ("a.tsv", "a\thttp://x\nb", "line 2: no caption with its image"),
         ("a.txt", "the only one", "too few"),
+        ("a.txt", "caption,image\na,1.jpg\nb\nc", "line 3: this and 1 more of 3 rows are unlike"),
         ("a.gz", "packed", "unpack"),
     ],
 )
@@ -168,6 +175,54 @@ def test_a_bad_file_is_named(name, text, message, tmp_path):
     (tmp_path / name).write_text(text)
     with pytest.raises(InputError, match=f"{name}.*{message}"):
         read(tmp_path / name)
+
+
+def corpora(*flags):
+    args = mlm.parse_flags([str(flag) for flag in flags])
+    return args, corpus.read_corpora(args)
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_another_encoding_is_refused_at_its_line_and_read_with_the_flag(
+    is_large, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(text_files._Reader, "_is_large", lambda _: is_large)
+    for name in ("header.csv", "flickr8k.txt"):
+        (tmp_path / name).write_bytes(FILES[name].encode("cp1252"))
+        with pytest.raises(InputError, match="line 2: not utf-8 text.*--encoding"):
+            corpora("--captions", tmp_path / name)
+        _, read = corpora("--captions", tmp_path / name, "--encoding", "cp1252")
+        assert everything(read["captions"]) == TEXTS
+
+
+def test_a_caption_has_a_limit_that_general_text_may_pass(tmp_path):
+    (tmp_path / "a.txt").write_text("\n".join([*TEXTS, "long " * 20_001]), encoding="utf-8")
+    assert corpora("--general", tmp_path / "a.txt")
+    with pytest.raises(InputError, match="a.txt: the text 'long .* over 100,000 characters"):
+        corpora("--captions", tmp_path / "a.txt")
+
+
+def test_no_token_is_lost_by_default_and_a_limit_counts_what_it_cuts(tmp_path, capsys):
+    tokenizer, short = make_wordpiece(), sorted(set(demo.captions()))[:40]
+    tokenizer.model_max_length = 32
+    texts = [*short[:16], *(" ".join(short[n::4]) for n in range(4))]
+    (tmp_path / "a.txt").write_text("\n".join(texts))
+    whole = [ids[1:-1] for ids in tokenizer(texts, verbose=False)["input_ids"]]
+
+    args, read = corpora("--captions", tmp_path / "a.txt")
+    corpus.fit_to_model(tokenizer, args, read)
+    step = corpus.masked(tokenizer, 32, corpus.texts_at(read["captions"], 0, 20, (0,)), (0,), 0)
+    seen = Counter(token for tokens in step for token in tokens.ids[1:-1])
+    for tokens in corpus.held_out_sets(tokenizer, args, read)["captions_loss"]:
+        targets = dict(zip(tokens.positions, tokens.targets, strict=True))
+        seen.update([targets.get(n, token) for n, token in enumerate(tokens.ids)][1:-1])
+    assert seen == Counter(token for ids in whole for token in ids)
+    assert args.max_tokens == 32 and "cut" not in capsys.readouterr().err
+
+    args, read = corpora("--captions", tmp_path / "a.txt", "--max-tokens", 30)
+    corpus.fit_to_model(tokenizer, args, read)
+    assert len(corpus.texts_at(read["captions"], 0, 20, (0,))) == 18
+    assert "captions: 4 of 20 texts are cut to 30 tokens" in capsys.readouterr().err
 
 
 def test_an_epoch_holds_every_training_text_once():

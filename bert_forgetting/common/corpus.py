@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import hashlib
 import math
+import re
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -22,14 +23,17 @@ import eval
 from bert_forgetting.common import demo
 from bert_forgetting.common.encoder import Tokenizer, Tokens
 from bert_forgetting.common.text_files import read_texts
-from data_prep import InputError, Seed, bounded, say
-from ilora_core.cli import show
+from data_prep import InputError, Seed, bounded, draw, say
+from ilora_core.cli import choose, show
 from ilora_core.data.layouts import READER
 from ilora_core.run.config import read_config
 from ilora_core.run.folder import Run, open_folder, release
 from ilora_core.run.migration import first_release_texts
 
 MASK_RATE = 0.15
+MAX_CHARACTERS = {"captions": 100_000, "general": 2_000_000}  # of one text
+CUT_SAMPLE = 5000  # texts that are tokenised to count what a limit cuts
+ReadFile = Callable[[Path, Callable[[str, object], None]], None]
 
 
 def add_flags(parser: argparse.ArgumentParser, lr: float = 5e-5) -> None:
@@ -43,9 +47,9 @@ def add_flags(parser: argparse.ArgumentParser, lr: float = 5e-5) -> None:
     add(
         "--max-tokens",
         type=bounded(int, 3),
-        help="a longer text loses its end (default: all that the model takes)",
+        help="a longer text loses its end (default: split what is too long for the model)",
     )
-    add("--encoding", metavar="NAME", help="of text files that are not UTF-8, such as cp1252")
+    add("--encoding", metavar="NAME", help="of the text files, such as cp1252 (default: UTF-8)")
     add("--data-seed", type=natural, default=0, help="picks samples, hold-outs and their masks")
     add = parser.add_argument_group("training").add_argument
     add("--epochs", type=count, help="passes over the captions (default: 1)")
@@ -67,6 +71,7 @@ class Corpus:
     train: np.ndarray = field(default_factory=lambda: np.arange(0))  # numbers of texts
     held_out: np.ndarray = field(default_factory=lambda: np.arange(0))
     digest: str = ""
+    split_long: Callable[[list[str]], list[str]] = list  # see `fit_to_model`
 
     def texts(self, numbers: Iterable[int]) -> list[str]:
         return [self.text[self.ends[n] : self.ends[n + 1]].decode() for n in numbers]
@@ -81,13 +86,17 @@ def read_corpus(
     limit: int | None,
     seed: int,
     test_source: Sequence[Path] = (),
-    read_file: Callable[[Path, Callable[[str, object], None]], None] = read_texts,
+    read_file: ReadFile = read_texts,
+    max_characters: float = math.inf,
 ) -> Corpus:
     """A corpus of files (a `Path`) and texts (a `str`), split so that no image is on both sides."""
     corpus, images = Corpus(), bytearray()
     salt, counts = str(seed).encode(), Counter[str]()
 
-    def add(text: str, image: object) -> None:
+    def add(text: str, image: object, file: Path | None = None) -> None:
+        if len(text) > max_characters:
+            cause = f"the text {text[:40]!r}... has over {max_characters:,} characters"
+            raise InputError(f"{file}: {cause}; split it into shorter ones")
         text = " ".join(text.split())
         if not text or text.startswith("Category:"):
             counts["left out"] += 1
@@ -103,7 +112,7 @@ def read_corpus(
                 add(item, None)
                 continue
             before, counts["left out"] = len(images), 0
-            read_file(item, add)
+            read_file(item, partial(add, file=item))
             if len(images) == before:
                 raise InputError(f"{item} holds no text; give a file of captions or sentences")
             if counts["left out"]:
@@ -146,23 +155,28 @@ def read_corpora(args: argparse.Namespace, needs_general: bool = False) -> dict[
     if "general" not in sources and (needs_general or general_test):
         who = "this method" if needs_general else "--general-test"
         raise InputError(f"{who} needs general text; pass --general FILE, such as Wikipedia")
-    corpora = {}
+    corpora, encoding, is_older = {}, args.encoding or "utf-8", args.reader < 3
+    read_file = partial(read_texts, encoding=encoding, is_older=is_older)
     for name, source in sources.items():
         test_source = general_test if name == "general" else []
         limit = args.max_captions if name == "captions" else None
         reader = partial(read_corpus, source, args.held_out, limit, args.data_seed, test_source)
-        corpora[name] = read = _read_as_stored(name, reader, args.out)
+        longest = math.inf if is_older else MAX_CHARACTERS[name]
+        reader = partial(reader, read_file=read_file, max_characters=longest)
+        corpora[name] = read = _read_as_stored(name, reader, args.out, encoding)
         say(f"{name}: {len(read.train)} texts to train on, {len(read.held_out)} held out")
     return corpora
 
 
-def _read_as_stored(name: str, read: Callable[..., Corpus], out: str | None) -> Corpus:
+def _read_as_stored(
+    name: str, read: Callable[..., Corpus], out: str | None, encoding: str
+) -> Corpus:
     """Read a corpus. A stored run goes on with the texts and the hold-out that it began with."""
     corpus, config = read(), read_config(Path(out)) if out else {}
     stored = config.get("digests", {}).get(f"--{name}")
     if stored and stored != corpus.digest:
         with contextlib.suppress(InputError):
-            earlier = read(read_file=first_release_texts)
+            earlier = read(read_file=partial(first_release_texts, encoding=encoding))
             if earlier.digest == stored:
                 now = "a new run would tell their texts from headers, fields and image names"
                 say(f"{out} keeps its own reading of the --{name} files; {now}")
@@ -173,6 +187,57 @@ def _read_as_stored(name: str, read: Callable[..., Corpus], out: str | None) -> 
 def open_run(args: argparse.Namespace, corpora: dict[str, Corpus]) -> Run:
     digests = {f"--{name}": corpus.digest for name, corpus in corpora.items()}
     return open_folder(vars(args), digests)
+
+
+# Texts that are too long
+
+
+def fit_to_model(
+    tokenizer: Tokenizer, args: argparse.Namespace, corpora: dict[str, Corpus]
+) -> None:
+    """Have long texts split to the model's size or, under --max-tokens, say how many are cut."""
+    choose(vars(args), max_tokens=tokenizer.model_max_length)
+    for name, corpus in corpora.items():
+        if "max_tokens" in args.chosen:
+            corpus.split_long = partial(split_to_fit, tokenizer, args.max_tokens)
+            continue
+        numbers = np.concatenate([corpus.train, corpus.held_out])
+        sample = corpus.texts(numbers[draw(range(len(numbers)), CUT_SAMPLE, ("cuts",))])
+        say_cuts(tokenizer, name, [(text,) for text in sample], len(numbers), args.max_tokens)
+
+
+def split_to_fit(tokenizer: Tokenizer, limit: int, texts: list[str]) -> list[str]:
+    """The texts, with each one that is over `limit` tokens halved until its pieces fit."""
+    pieces = []
+    for text in texts:
+        # A token takes at least a byte, so most texts need no tokenising here.
+        if len(text.encode()) + 4 <= limit or len(text) < 2 or _length(tokenizer, text) <= limit:
+            pieces.append(text)
+            continue
+        # Cut in the middle half: after a sentence if there is one, or else after a word.
+        low, high = len(text) // 4, 3 * len(text) // 4
+        sentences = [end.end() for end in re.compile(r"[.!?] |[。！？]").finditer(text, low, high)]
+        words = [end.end() for end in re.compile(" ").finditer(text, low, high)]
+        ends = sentences or words or [len(text) // 2]
+        cut = ends[len(ends) // 2]
+        pieces += split_to_fit(tokenizer, limit, [text[:cut].rstrip(), text[cut:].lstrip()])
+    return pieces
+
+
+def _length(tokenizer: Tokenizer, *texts: str) -> int:
+    return len(tokenizer(*texts, split_special_tokens=True, verbose=False)["input_ids"])
+
+
+def say_cuts(
+    tokenizer: Tokenizer, name: str, sample: Sequence[Sequence[str]], total: int, limit: int
+) -> None:
+    """Say how many of `total` inputs, each a text or a pair, are cut. A sample stands for many."""
+    lengths = [_length(tokenizer, *texts) for texts in sample]
+    if lost := [length - limit for length in lengths if length > limit]:
+        about = "about " if len(sample) < total else ""
+        count, share = round(len(lost) * total / len(sample)), sum(lost) / sum(lengths)
+        cut = f"{about}{count} of {total} texts are cut to {limit} tokens (--max-tokens)"
+        say(f"{name}: {cut}, which drops {about}{share:.1%} of all tokens")
 
 
 # Which texts a step gets, and their masks
@@ -195,7 +260,8 @@ def texts_at(corpus: Corpus, step: int, count: int, seed: Seed) -> list[str]:
     """A step's training texts. Each epoch is a new shuffle, whose last batch may be short."""
     epoch, batch = divmod(step, math.ceil(len(corpus.train) / count))
     order = _order(len(corpus.train), (*seed, epoch))
-    return corpus.texts(corpus.train[order[batch * count : (batch + 1) * count]])
+    numbers = corpus.train[order[batch * count : (batch + 1) * count]]
+    return corpus.split_long(corpus.texts(numbers))
 
 
 def masked(
@@ -232,7 +298,7 @@ def held_out_sets(
     """The held-out texts, by their loss's name. Every method and seed meets the same masks."""
     sets = {}
     for name, corpus in corpora.items():
-        texts = corpus.texts(corpus.held_out)
+        texts = corpus.split_long(corpus.texts(corpus.held_out))
         sets[f"{name}_loss"] = masked(tokenizer, args.max_tokens, texts, (args.data_seed, name))
     return sets
 

@@ -24,7 +24,7 @@ from torch.nn.utils import clip_grad_norm_
 
 import data_prep
 import eval
-from bert_forgetting.common import encoder, training
+from bert_forgetting.common import corpus, encoder, training
 from data_prep import InputError, batch_at, bounded, token_count
 from ilora_core.cli import show, table_lines
 from ilora_core.model.checks import check_logits
@@ -81,6 +81,7 @@ def parse_flags(
     count, natural = bounded(int, 1), bounded(int, 0)
     add("--data", metavar="DIR", help="the official files, one folder per task")
     add("--tasks", nargs="+", choices=names, help="(default: all whose folder is there)")
+    add("--encoding", metavar="NAME", help="of those files, such as cp1252 (default: UTF-8)")
     add("--max-train", type=count, help="training questions per task (default: all)")
     add("--max-test", type=count, help="questions per development and test set (default: all)")
     add("--max-tokens", type=bounded(int, 8), help="per input (default: the task's own)")
@@ -315,6 +316,9 @@ def run_benchmark(args: argparse.Namespace, tasks: Sequence[Task]) -> None:
     for task, run in zip(tasks, runs, strict=True):
         if not run.results:
             task = _prepared(task, args, tokenizer.model_max_length)
+            inputs = [pair for item in task.train for pair in item.pairs]
+            sample = data_prep.draw(inputs, corpus.CUT_SAMPLE, ("cuts",))
+            corpus.say_cuts(tokenizer, task.name, sample, len(inputs), task.max_tokens)
             _score_task(args, run, task, tokenizer)
         release(run)
         results["scores"] |= run.results["scores"]

@@ -6,22 +6,26 @@ tables with a header, and plain text, each also as .gz.
 
 import contextlib
 import csv
-import gzip
 import itertools
 import json
 import re
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from io import BufferedIOBase
 from pathlib import Path
 
 import data_prep
 from data_prep import InputError, say
+from ilora_core.data.fields import MAX_EMPTY_SHARE
+from ilora_core.data.tables import read_records, text_field
+from ilora_core.data.text import read_lines
 
 _TEXT_FIELDS = ("caption", "phrase", "text")
 _IMAGE_FIELDS = ["image_id", "image", "image_url", "url", "filename", "file_name", "image_name"]
 _IMAGE_FIELDS += ["image_path", "img", "img_id", "imgid"]
+_OTHER_IMAGE_FIELD = re.compile(
+    r"(image|img|photo|picture|pic|file|video|coco|flickr)_?(id|name|path|url|key|file|filename)?"
+    r"|path|link|uri"
+)
 _MORE_TEXT_FIELDS = ("raw", "sentence", "sentences")
 _NUMBERED_FIELD = re.compile(r"caption_?\d+")
 _IMAGE = r"""[^\s,;|"]+\.(?:jpe?g|png|gif|webp|bmp)"""
@@ -57,17 +61,25 @@ class _Found:
 
     may_hold_text: bool
     without_image: list[str]  # an object around this one may yet name it
+    image: object = None  # as in {"image": {"path": "a.jpg"}, "caption": ...}
 
 
-def read_texts(path: Path, add: Callable[[str, object], None]) -> None:
-    """Hand each text of a file to `add`, with its image or None."""
-    _Reader(path, add).read()
+def read_texts(
+    path: Path, add: Callable[[str, object], None], encoding: str = "utf-8", is_older: bool = False
+) -> None:
+    """Hand each text of a file to `add`, with its image or None.
+
+    `is_older` asks for the images that a run of an earlier release saw.
+    """
+    _Reader(path, add, encoding, is_older).read()
 
 
 @dataclass
 class _Reader:
     path: Path
     add: Callable[[str, object], None]
+    encoding: str
+    is_older: bool
 
     def read(self) -> None:
         if not self.path.is_file():
@@ -75,52 +87,42 @@ class _Reader:
         suffix = Path(self.path.name.lower().removesuffix(".gz")).suffix
         if suffix in _NOT_TEXT:
             raise InputError(f"{self.path} is no text file; unpack or export it first")
-        try:
-            self._first_two_lines()  # fails if a .gz is none
-            if suffix in (".json", ".jsonl", ".ndjson"):
-                self._read_json()
-            else:
-                self._read_lines(is_table=suffix in (".csv", ".tsv"))
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise InputError(f"{self.path}: cannot unpack it ({error}); fetch it again") from None
-
-    def _is_packed(self) -> bool:
-        return self.path.suffix.lower() == ".gz"
+        if suffix in (".json", ".jsonl", ".ndjson"):
+            self._read_json()
+        else:
+            self._read_lines(is_table=suffix in (".csv", ".tsv"))
 
     def _is_large(self) -> bool:
-        return self.path.stat().st_size >= (2**23 if self._is_packed() else 2**25)
-
-    def _open(self) -> BufferedIOBase:
-        return gzip.open(self.path) if self._is_packed() else self.path.open("rb")
-
-    def _first_two_lines(self) -> list[bytes]:
-        with self._open() as file:
-            return [file.readline(2**20) for _ in range(2)]
+        return self.path.stat().st_size >= (2**23 if self.path.suffix.lower() == ".gz" else 2**25)
 
     def _lines(self) -> Iterator[str]:
-        """A large file is streamed, and must be UTF-8."""
-        if not self._is_large():
-            yield from data_prep.read_text(self.path).split("\n")
-            return
-        with self._open() as file:
-            for number, line in enumerate(file, 1):
-                try:
-                    yield line.decode("utf-8-sig").rstrip("\r\n")
-                except UnicodeDecodeError:
-                    fix = "save the file as that"
-                    raise InputError(f"{self.path}, line {number}: not UTF-8; {fix}") from None
+        # Scraped captions may hold a lone carriage return, which then ends no line.
+        lines = read_lines(self.path, self.encoding, newline="\n" if self._is_large() else None)
+        return (line.rstrip("\r\n") for line in lines)
+
+    def _image_of(self, row: Mapping[str, object], text_fields: Container[str]) -> object:
+        """A row's image: in a usual field, else any image's file name, else in a likely field."""
+        names = [name for name in _IMAGE_FIELDS if name in row]
+        if self.is_older:
+            return row[names[0]] if names and not isinstance(row[names[0]], _Found) else None
+        if not names:
+            others = [name for name in row if name not in text_fields]
+            names = [name for name in others if _is_image_name(row[name])]
+            names += filter(_OTHER_IMAGE_FIELD.fullmatch, others)
+        images = (row[name] for name in names)
+        images = (image.image if isinstance(image, _Found) else image for image in images)
+        return next((image for image in images if image not in (None, "")), None)
 
     # JSON
 
     def _read_json(self) -> None:
         """Take every object with a text field, at any depth."""
         parts: Iterable[str]
-        if self._is_large() and all(
-            re.fullmatch(rb"{.*}\s*", line) for line in self._first_two_lines()
-        ):
+        head = list(itertools.islice(self._lines(), 2)) if self._is_large() else []
+        if [bool(re.fullmatch(r"{.*}\s*", line)) for line in head] == [True, True]:
             parts = self._lines()
         else:
-            parts = [data_prep.read_text(self.path)]
+            parts = [data_prep.read_text(self.path, self.encoding)]
         for line, part in enumerate(parts, 1):
             rows = data_prep.json_rows(self.path, part, line, object_pairs_hook=self._take_object)
             for place, row in rows:
@@ -133,9 +135,7 @@ class _Reader:
     def _take_object(self, pairs: list[tuple[str, object]]) -> _Found:
         row = {key.strip().lower(): value for key, value in pairs}
         text_fields = [*_TEXT_FIELDS, "captions", *_MORE_TEXT_FIELDS]
-        image = next((row[name] for name in _IMAGE_FIELDS if name in row), None)
-        if isinstance(image, _Found):  # an object, which has no name to go by
-            image = None
+        image = self._image_of(row, text_fields)
         own = next((_listed(row[name]) for name in text_fields if name in row), None)
         if own is None:
             own = [value for name, value in row.items() if _NUMBERED_FIELD.fullmatch(name)]
@@ -153,7 +153,7 @@ class _Reader:
                 texts += [(text, name) for text in _listed(row[name]) if isinstance(text, str)]
 
         has_list = any(isinstance(value, list) for value in row.values())
-        found = _Found(bool(texts) or has_list or any(x.may_hold_text for x in inner), [])
+        found = _Found(bool(texts) or has_list or any(x.may_hold_text for x in inner), [], image)
         for text, its_image in texts:
             if its_image is None:
                 found.without_image.append(text)
@@ -190,21 +190,28 @@ class _Reader:
             if not _text_columns(names) or "://" in line:
                 continue
             # A line of prose may hold "text" between commas, so it takes a second sign.
-            has_image = set(names) & {"id", *_IMAGE_FIELDS}
+            has_image = bool(set(names) & {"id", *_IMAGE_FIELDS})
+            if not self.is_older and len(names) == 2:
+                has_image |= any(map(_OTHER_IMAGE_FIELD.fullmatch, names))
             opens_a_list = number == 1 and (is_table or delimiter == "\t" or len(names) == 1)
             if has_image or opens_a_list or (is_table and set(names) & set(_TEXT_FIELDS)):
                 return number, delimiter, names
         return None
 
     def _table_rows(self, names: list[str]) -> Iterator[dict[str, str]]:
-        rows = data_prep.read_rows(self.path, _text_columns(names), _IMAGE_FIELDS)
-        return (row for _, row in rows)
+        texts = _text_columns(names)
+        is_header, wanted = set(texts).issubset, " and ".join(texts)
+        for place, row in read_records(
+            self.path, is_header, wanted, "", self.encoding, self.is_older
+        ):
+            cells = {name: cell for name, cell in row.items() if isinstance(cell, str)}
+            yield cells | {name: text_field(row, name, place) for name in texts}
 
     def _loose_rows(
         self, lines: Iterable[tuple[int, str]], delimiter: str, names: list[str]
     ) -> Iterator[dict[str, str]]:
         """A row a line, as in Flickr's lists, whose last cell holds quotes and commas unquoted."""
-        ends_in_text, odd = _text_columns(names) == names[-1:], []
+        ends_in_text, odd, count = _text_columns(names) == names[-1:], [], 0
         for number, line in lines:
             if ends_in_text:
                 cells = [unquoted(c.strip()) for c in line.split(delimiter, len(names) - 1)]
@@ -212,16 +219,23 @@ class _Reader:
                 cells = [c.strip() for c in next(csv.reader([line], delimiter=delimiter))]
             if not "".join(cells).strip(delimiter) or [c.lower() for c in cells] == names:
                 continue
+            count += 1
             if len(cells) == len(names):
                 yield dict(zip(names, cells, strict=True))
             else:
                 odd.append(number)
+        if len(odd) > MAX_EMPTY_SHARE * count and not self.is_older:
+            cause = f"this and {len(odd) - 1} more of {count} rows are unlike the header"
+            raise InputError(f"{self.path}, line {odd[0]}: {cause}; give each row every cell")
         if odd:
             say(f"{self.path}: left out {len(odd)} rows unlike the header, first at line {odd[0]}")
 
     def _take_row(self, row: dict[str, str]) -> None:
-        image = next((row[name] for name in _IMAGE_FIELDS if name in row), None)
-        for name in _text_columns(list(row)):
+        columns = _text_columns(list(row))
+        image = self._image_of(row, columns)
+        if image is None and not self.is_older:  # beside captions, a repeated id is their image's
+            image = row.get("id") or None
+        for name in columns:
             texts = [row[name]]
             if re.match(r'\[\s*"', row[name]):  # an image's captions as JSON
                 with contextlib.suppress(ValueError):
@@ -245,6 +259,13 @@ class _Reader:
             # In Multi30K, line n of train.1.en to train.5.en describes the same image.
             parallel = re.fullmatch(r"(.+)\.\d\.[a-z]{2}(\.gz)?", self.path.name)
             self.add(text, (parallel[1], number) if parallel else None)
+
+
+def _is_image_name(value: object) -> bool:
+    return (
+        isinstance(value, str)
+        and re.search(r"(?i)\.(jpe?g|png|gif|webp|bmp)\s*$", value) is not None
+    )
 
 
 def _listed(value: object) -> list[object]:

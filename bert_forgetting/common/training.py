@@ -13,7 +13,6 @@ from bert_forgetting.common import corpus, probes
 from bert_forgetting.common.encoder import Model, Tokenizer
 from bert_forgetting.common.scoring import Measure, held_out_loss
 from causal_lm import flatten_trainable, learning_rate, lora_targets, weights_swapped
-from ilora_core.cli import choose
 from ilora_core.run.folder import Run
 from ilora_core.run.gradients import Backward, add_gradient
 from ilora_core.run.storage import write_text
@@ -33,7 +32,7 @@ def read_measures(
     tokenizer: Tokenizer, args: argparse.Namespace, corpora: dict[str, corpus.Corpus]
 ) -> dict[str, Measure]:
     """The held-out losses, and the probes whose flag is given."""
-    choose(vars(args), max_tokens=tokenizer.model_max_length)
+    corpus.fit_to_model(tokenizer, args, corpora)
     held_out = corpus.held_out_sets(tokenizer, args, corpora)
     losses = {name: partial(held_out_loss, texts) for name, texts in held_out.items()}
     return {**losses, **probes.read_probes(tokenizer, args)}
