@@ -47,8 +47,9 @@ from ilora_core.data.examples import (
     with_replay,
 )
 from ilora_core.data.layouts import READER, Fields, named_fields
-from ilora_core.data.tables import json_rows, read_rows, read_text
+from ilora_core.data.tables import json_rows, read_rows
 from ilora_core.data.tasks import Sampling, epochs_per_task, usual_batch_size, usual_epochs
+from ilora_core.data.text import read_text
 from ilora_core.data.tokens import TokenRules, general_questions
 from ilora_core.datasets import download, streams, titles
 from ilora_core.files import new_folder
@@ -99,7 +100,7 @@ def add_field_flags(add: Callable[..., object]) -> None:
     joined = "joined by line breaks; +NAME adds a field to those found (default: found by name)"
     add("--prompt-field", nargs="+", metavar="NAME", help=joined)
     add("--answer-field", metavar="NAME", help="(default: found by its name)")
-    add("--encoding", metavar="NAME", help="of text files that are not UTF-8, such as cp1252")
+    add("--encoding", metavar="NAME", help="of the text files, such as cp1252 (default: UTF-8)")
 
 
 def _add_reading_flags(add: Callable[..., object]) -> None:

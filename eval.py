@@ -26,7 +26,7 @@ import ilora_core.cli
 from ilora_core.cli import FlagParser, Flags, InputError, bounded, say, show
 from ilora_core.data.examples import Task, system_prompt
 from ilora_core.data.holdout import untrained
-from ilora_core.data.tables import Row, read_matrix, read_records, text_field
+from ilora_core.data.tables import Row, as_written, read_matrix, read_records, text_field
 from ilora_core.run import folder as run_folder
 from ilora_core.run.base_model import require_same_base
 from ilora_core.run.config import is_same_content, read_config
@@ -309,6 +309,8 @@ def _score_matrix(path: Path) -> dict[str, object]:
 
 def _answers(row: Row, place: str) -> tuple[str, ...]:
     """A row's right answers: its `answer`, which may be a list, and any list of `references`."""
+    if isinstance(row.get("answer"), dict):
+        return (json.dumps(as_written(row["answer"])),)
     lists = [name for name in ("answer", "references") if isinstance(row.get(name), list)]
     answers = [text_field({name: item}, name, place) for name in lists for item in row[name]]
     if not answers or ("answer" in row and "answer" not in lists):

@@ -217,3 +217,9 @@ def test_a_saved_dictionary_of_data_sets_gives_its_splits(tmp_path):
         assert [len(rows) for rows in (task.train, task.test, task.validation)] == [4, 3, 2]
     with pytest.raises(InputError, match="would be trained on as a task of its own"):
         tasks(tmp_path / "moods/train", tmp_path / "moods/test")
+
+
+def test_a_matrix_whose_row_is_blank_is_refused_and_not_shifted(tmp_path):
+    (tmp_path / "R.csv").write_text(",a,b\na,,\nb,40,70\n")
+    with pytest.raises(InputError, match="line 2: a has no scores"):
+        eval.main(["matrix", str(tmp_path / "R.csv")])

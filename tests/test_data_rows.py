@@ -135,6 +135,12 @@ def test_numbers_that_fit_both_ways_of_counting_or_neither_are_refused(read, ans
     assert [e.answer for e in read(*quiz(*answers), reader=2)] == [str(n) for n in answers]
 
 
+def test_one_damaged_number_does_not_turn_the_others_into_texts(read):
+    with pytest.raises(InputError, match="line 3: the answer 'n/a' is no number of an option"):
+        read(*quiz(0, 1, "n/a"))
+    assert [example.answer for example in read(*quiz("ice", "fire", 1))] == ["ice", "fire", "1"]
+
+
 def test_the_test_file_counts_options_as_train_does(tmp_path):
     write_rows(tmp_path / "t/train.jsonl", quiz(1, 1, 3))
     write_rows(tmp_path / "t/test.jsonl", quiz(2))
@@ -211,6 +217,11 @@ def test_squads_nesting_gives_each_question_with_its_paragraph(read):
 def test_each_instance_gets_its_rows_instruction(read, instances):
     row = {"id": "seed_1", "name": "plurals", "instruction": "Plural?", "instances": instances}
     assert pairs(read(row)) == [("Plural?\ncat", "cats"), ("Plural?", "dogs")]
+
+
+def test_rows_get_the_object_around_them_too(read):
+    row = {"passage": {"text": "Bees hum."}, "qas": [{"query": "Who?", "answers": ["Bees"]}]}
+    assert pairs(read(row)) == [('{"text": "Bees hum."}\nWho?', "Bees")]
 
 
 def test_a_row_may_have_a_list_named_data(read):

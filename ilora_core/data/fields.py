@@ -69,6 +69,7 @@ def read_examples(
 class _Read(NamedTuple):
     """What one row gives."""
 
+    place: str
     example: Example
     used: list[str]  # the fields that were read, the answer's last
     is_bad: bool
@@ -132,12 +133,15 @@ def _with_good_answers(
 def _with_letters(rows: list[_Read], remarks: Remarks) -> list[Example]:
     """The examples, with an option's letter where the answers are the numbers of options."""
     numbers = [row.number for row in rows if row.number]
-    # Where other answers are letters or texts, a number is an option's text too.
-    if not numbers or any(row.number is None and row.has_options for row in rows):
+    others = [row for row in rows if row.has_options and not row.number]
+    if len(numbers) <= len(others):  # among letters or texts, a number is an option's text too
         return [row.example for row in rows]
     remarks.first_option = first = first_number(numbers, remarks.first_option)
     if first is None:
         return [row.example for row in rows]
+    if others:
+        cause = f"the answer {others[0].example.answer[:40]!r} is no number of an option"
+        raise InputError(f"{others[0].place}: {cause}, as most others are; correct it")
     remarks.rows[f"give an option's number, from {first}, and get its letter"] += len(numbers)
     return [
         replace(r.example, answer=r.number.label(first)) if r.number else r.example for r in rows
@@ -159,7 +163,7 @@ def _read_row(row: Row, place: str, task: str, fields: Fields, remarks: Remarks)
     number = numbered(example.answer, options, parts.option_columns, place) if options else None
     if number and number.number == -1 and not (number.is_written or fields.is_older):
         raise EmptyField(f"{place}: {holder!r} is -1, which means no label; fill it in")
-    return _Read(example, used, is_bad, not answer, bool(options), number)
+    return _Read(place, example, used, is_bad, not answer, bool(options), number)
 
 
 def _note_other_fields(row: Row, used: list[str], remarks: Remarks) -> bool:

@@ -146,7 +146,9 @@ def prompt_fields(row: Row, place: str, fields: Fields) -> Sequence[str]:
 
 def answer_field(row: Row, place: str) -> str:
     names = [name for name in ANSWER_FIELDS if name in row]
-    if "label" in names and len(names) > 1 and truth(row["label"]) is not None:
+    # WSC's `target` is an object that names the words in question, and its `label` is the answer.
+    has_two = len(names) > 1 and not (names[0] == "target" and isinstance(row["target"], dict))
+    if "label" in names and has_two and truth(row["label"]) is not None:
         names.remove("label")  # it marks the answer as good or bad
     names = names or [name for name in (*_OTHER_ANSWERS, *_LAST_ANSWERS) if name in row][:1]
     if not names:

@@ -109,7 +109,7 @@ def _shared_fields(outer: Row, key: str, fields: Fields, unused: dict[str, None]
         # The rest of a SuperNI file is its catalogue entry: authors, languages and the like.
         others = [name for name in others if name.endswith("_examples")]
     elif not fields.is_older:
-        shared |= {n: outer[n] for n in others if isinstance(outer[n], str) and not is_aside(n)}
+        shared |= {n: outer[n] for n in others if has_text(outer[n]) and not is_aside(n)}
     unused |= {name: None for name in others if name not in shared and has_text(outer[name])}
     return shared
 
@@ -181,7 +181,7 @@ def _preference(row: Row, fields: Fields) -> Row:
     rest = {key: value for key, value in row.items() if key not in ("chosen", "rejected")}
     if isinstance(answer, str):
         answer = _transcript(answer) or answer
-    if is_chat(answer) and role_of(answer[0]) in ("system", "user"):
+    if is_chat(answer) and role_of(answer[0]) not in ("assistant", "tool"):
         return _with_whole_chat(rest, answer, name, fields)
     if not isinstance(answer, str):
         return rest | {name: answer}

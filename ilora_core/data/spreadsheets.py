@@ -21,6 +21,7 @@ MAX_CELLS = 50_000_000
 _TITLE_LINES = 20  # how far down a header is looked for
 # General shows what fits the column, and the last two show a date as the reader's country does.
 _OPEN_FORMATS = ("general", "@", "mm-dd-yy", "m/d/yy h:mm")
+_ERRORS = {"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!"}
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,10 @@ def require_cell_count(path: Path, count: int) -> None:
         raise InputError(f"{path} has over {MAX_CELLS:,} cells; {fix}")
 
 
+def _error(code: str) -> Unusable:
+    return Unusable(f"is the error {code}; correct the cell, or keep such a text in JSON Lines")
+
+
 # CSV and TSV
 
 
@@ -53,9 +58,10 @@ def csv_cells(path: Path, text: str, is_header: IsHeader, wanted: str, is_older:
         if is_header(set(names)):
             rows = _split_cells(path, lines, start + 1, delimiter, len(names), is_older)
             for number, cells in rows:
+                values = [_error(c) if c in _ERRORS and not is_older else c for c in cells]
                 # Files that were joined repeat the header.
                 if any(field_name(c[:99]) != name for c, name in zip(cells, names, strict=True)):
-                    yield f"{path}, line {number}", zip(header, cells, strict=True)
+                    yield f"{path}, line {number}", zip(header, values, strict=True)
             return
     if text.strip():
         first = text.strip().split("\n")[0][:80]
@@ -170,7 +176,7 @@ def _shown(cell: Any, written_type: str) -> object:
 
     value = cell.value
     if cell.data_type == "e":
-        return Unusable(f"is the error {value}; correct the cell")
+        return _error(value)
     if value is None and written_type == "f" and cell.data_type == "n":
         return Unusable("is a formula with no stored result; open the workbook, and save it again")
     if isinstance(value, str):  # Excel stores a carriage return as _x000D_

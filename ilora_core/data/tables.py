@@ -220,6 +220,9 @@ def read_matrix(path: Path) -> list[list[float | None]]:
         raise InputError(
             f"{path} has {max(len(rows) - 1, 0)} rows for {len(tasks)} tasks; {layout}"
         )
+    for n, row in enumerate(table[rows[0][0] : rows[-1][0]], rows[0][0] + 1):
+        if row and row[0].casefold() in tasks and not any(row[1:]):
+            raise InputError(f"{path}, line {n}: {row[0]} has no scores; fill them in")
     R: list[list[float | None]] = []
     for t, (n, (label, *cells)) in enumerate(rows[1:]):
         if label.casefold() in tasks and label.casefold() != tasks[t] and len(rows) > 2:

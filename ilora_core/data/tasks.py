@@ -16,7 +16,7 @@ from ilora_core.data.examples import Example, Seed, Task, shuffled_range
 from ilora_core.data.fields import Remarks, read_file
 from ilora_core.data.holdout import hold_out, untrained, without_scored
 from ilora_core.data.layouts import Fields
-from ilora_core.data.splits import folder_remarks, split_files, task_sources
+from ilora_core.data.splits import folder_remarks, require_whole, split_files, task_sources
 from ilora_core.data.tables import SUFFIXES
 from ilora_core.scoring.answers import KNOWN_METRICS, METRIC_NAMES, infer_metric, stated_letter
 
@@ -129,9 +129,9 @@ def read_splits(
                 splits["train"], "test", seed, fields.separates_splits
             )
         for split in wanted & splits.keys():
-            if _is_unlabelled(splits[split], splits["train"]):
+            if not fields.is_older and _is_unlabelled(splits[split], splits["train"]):
                 fix = f"move the {split} file away, and a part of train is held out in its place"
-                say(f"{name}: every {split} answer is -1, which means no label; {fix}")
+                raise InputError(f"{name}: every {split} answer is -1, which means no label; {fix}")
         tasks[name] = splits
         found |= remarks.added
     if missing := [name for name in fields.added if name not in found]:
@@ -150,6 +150,8 @@ def _read_task(
     files = {
         s: split_files(folder, s) for s in ("train", "test", "eval") if s in {"train", *wanted}
     }
+    for split in [] if fields.is_older else files:
+        require_whole(folder, split)
     for line in folder_remarks(folder):
         say(line)
 

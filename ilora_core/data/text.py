@@ -65,7 +65,7 @@ def read_lines(
         name, number = marked[0] if marked else encoding or "utf-8", 0
         try:
             for number, line in enumerate(io.TextIOWrapper(file, name, newline=newline), 1):
-                if number == 1 and "\0" in line:  # UTF-16 with no mark can pass for UTF-8
+                if number == 1 and "\0" in line.rstrip("\0\r\n"):  # UTF-16 can pass for UTF-8
                     raise InputError(f"{path}, line 1: not {name} text, as it has a NUL; {fix}")
                 yield line.removeprefix("\ufeff") if number == 1 else line
         except UnicodeDecodeError as error:

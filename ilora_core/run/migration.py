@@ -17,8 +17,9 @@ from ilora_core.data.examples import Example
 from ilora_core.data.holdout import held_by_position
 from ilora_core.data.layouts import ANSWER_FIELDS, PROMPT_FIELDS, Fields, named_fields
 from ilora_core.data.splits import split_files, task_sources
-from ilora_core.data.tables import Row, json_rows, read_records, read_rows, read_text, text_field
+from ilora_core.data.tables import Row, json_rows, read_records, read_rows, text_field
 from ilora_core.data.tasks import digest, task_name
+from ilora_core.data.text import read_text
 from ilora_core.data.turns import Chat, example_of, turn
 
 FORMAT = 2
@@ -107,7 +108,12 @@ def first_release_digest(name: str, stored: Flags, settings: Flags) -> str | Non
             _example_then(row, place, task, fields)
             for path in split_files(folder, "train" if is_held_out else split)
             for place, row in read_records(
-                path, lambda names: bool(names & prompts and names & answers), "", inside="data"
+                path,
+                lambda names: bool(names & prompts and names & answers),
+                "",
+                "data",
+                fields.encoding,
+                True,
             )
         ]
         if is_held_out:
@@ -152,7 +158,7 @@ _TEXT_FIELDS = ("caption", "phrase", "text")
 _IMAGE_FIELDS = ("image_id", "image", "image_url", "url")
 
 
-def first_release_texts(path: Path, add: Callable[[str, object], None]) -> None:
+def first_release_texts(path: Path, add: Callable[[str, object], None], encoding: str) -> None:
     """Hand each text of a file to `add`, with its image or None."""
 
     def take(pairs: list[tuple[str, Any]]) -> bool:
@@ -166,7 +172,7 @@ def first_release_texts(path: Path, add: Callable[[str, object], None]) -> None:
                 add(text, its_image)
         return True
 
-    content, suffix = read_text(path), path.suffix.lower()
+    content, suffix = read_text(path, encoding), path.suffix.lower()
     lines = content.split("\n")
     head = [row for sign in ",;\t" for row in csv.reader(lines[:20], delimiter=sign)]
     names = [name for name in _TEXT_FIELDS if name in (c.strip().lower() for r in head for c in r)]
@@ -174,7 +180,7 @@ def first_release_texts(path: Path, add: Callable[[str, object], None]) -> None:
         for _, row in json_rows(path, content, object_pairs_hook=take):
             take([("text", row)])
     elif suffix in (".csv", ".tsv") and names:
-        for _, row in read_rows(path, names[:1], _IMAGE_FIELDS):
+        for _, row in read_rows(path, names[:1], _IMAGE_FIELDS, encoding=encoding):
             take(list(row.items()))
     elif suffix in (".csv", ".tsv"):  # Conceptual Captions: a caption and a URL, in either order
         for line in filter(str.strip, lines):
