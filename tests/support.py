@@ -353,15 +353,16 @@ def stock_hidden(model, example):
 
 def stock_text(model, tokenizer, prompt_ids, limit):
     ids, end = torch.tensor([prompt_ids]), tokenizer.eos_token_id
+    ends = [end, *torch.tensor(model.generation_config.eos_token_id).view(-1).tolist()]
     output = model.generate(
         input_ids=ids,
         attention_mask=torch.ones_like(ids),
         max_new_tokens=limit,
         do_sample=False,
-        eos_token_id=end,
+        eos_token_id=ends,
         pad_token_id=end,
     )
-    answer = [token for token in output[0, ids.shape[1] :].tolist() if token != end]
+    answer = [token for token in output[0, ids.shape[1] :].tolist() if token not in ends]
     return tokenizer.decode(answer, skip_special_tokens=True).strip()
 
 

@@ -1,5 +1,7 @@
 """The micro-batch's budget, and the message for a model that cannot fit."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from peft import LoraConfig
@@ -106,3 +108,25 @@ def test_four_bit_weights_count_the_same_before_loading_as_after(tiny_model):
     assert memory.weight_bytes(plain, setup) == pytest.approx(
         quantized.get_memory_footprint(), 0.01
     )
+
+
+@pytest.mark.parametrize(
+    ("own", "files", "gib"),
+    [
+        ("0::/", {"memory.max": 2 * GIB}, 2),
+        ("0::/", {"memory.max": "max"}, 64),
+        ("0::/job/step", {"job/memory.max": 3 * GIB, "job/step/memory.max": "max"}, 3),
+        ("0::/job", {"other/memory.max": GIB}, 64),
+        ("4:memory:/docker/1f\n1:cpu:/", {"memory/memory.limit_in_bytes": 4 * GIB}, 4),
+        ("4:memory:/job", {"memory/job/memory.limit_in_bytes": 2**63 - 4096}, 64),
+    ],
+)
+def test_the_processes_share_a_containers_limit(own, files, gib, tmp_path, monkeypatch):
+    for name, text in (files | {"own": own}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert memory.device_memory(torch.device("cpu")) == gib * GIB / 2

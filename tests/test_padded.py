@@ -150,3 +150,17 @@ def test_a_whole_model_keeps_its_end_token_through_decoding(tmp_path):
     causal_lm.save_adapter(model, tmp_path / "tuned")
     reloaded = AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
     assert reloaded.generation_config.eos_token_id == 1
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neo"])
+def test_either_path_stops_at_any_end_token_of_the_generation_config(family, tmp_path):
+    stock = AutoModelForCausalLM.from_pretrained(make_model(family, tmp_path))
+    batch, tokenizer = awkward_batch()[:1], make_tokenizer()
+    prompt = torch.tensor([batch[0].prompt_ids])
+    tokens = stock.generate(prompt, max_new_tokens=8)[0, prompt.shape[1] :].tolist()
+    length = next(n for n, token in enumerate(tokens) if token != tokens[0])
+    stock.generation_config.eos_token_id = [1, tokens[length]]
+    stock.save_pretrained(tmp_path)
+    ours = causal_lm.load_base_model(parse("--model", tmp_path), [])
+    expected = tokenizer.decode(tokens[:length]).strip()
+    assert dict(generate(ours, tokenizer, parse(), batch)) == {0: expected}

@@ -20,6 +20,7 @@ from baselines import seq
 from bert_forgetting.common import encoder
 from causal_lm import Model
 from data_prep import Example, answer_count
+from ilora_core.model.decoding import end_tokens
 from ilora_core.model.loading import read_weights
 from ilora_core.run.processes import device
 from ilora_core.run.storage import write_json
@@ -193,16 +194,16 @@ def stock_masked_step(name: str) -> Step:
 
 
 def stock_texts(model: Model, tokenizer: Any, batch: Sequence[Example], limit: int) -> list[str]:
-    has_encoder, end = model.config.is_encoder_decoder, tokenizer.eos_token_id
+    has_encoder, ends = model.config.is_encoder_decoder, end_tokens(model, tokenizer.eos_token_id)
     inputs = _inputs(
         [e.prompt_ids for e in batch], model.device, "right" if has_encoder else "left"
     )
     greedy = GenerationConfig(
-        max_new_tokens=limit, do_sample=False, eos_token_id=end, pad_token_id=end
+        max_new_tokens=limit, do_sample=False, eos_token_id=ends, pad_token_id=ends[0]
     )
     output = model.generate(**inputs, generation_config=greedy)  # type: ignore[operator]
     start = 1 if has_encoder else inputs["input_ids"].shape[1]
-    answers = [[token for token in row if token != end] for row in output[:, start:].tolist()]
+    answers = [[token for token in row if token not in ends] for row in output[:, start:].tolist()]
     return tokenizer.batch_decode(answers, skip_special_tokens=True)
 
 
@@ -212,6 +213,8 @@ def stock_run(rows: int, argv: list[str]) -> None:
     tokenizer = causal_lm.load_tokenizer(args)
     tasks = data_prep.tokenize(data_prep.read_tasks(args), tokenizer, args)
     base = read_weights(args.model, args.revision, args.dtype, device_map=device())
+    if args.lr is None:
+        args.lr = causal_lm.lora_rate(base)
     torch.manual_seed(args.seed)
     lora = LoraConfig(
         r=args.lora_rank,

@@ -29,6 +29,12 @@ _THINK_MARK = re.compile(r"</?(think|thinking|reasoning)>|\[/?THINK\]|<\|(channe
 _CHECKED_LENGTHS = {math.ceil(1.25**n) for n in range(64)}
 
 
+def end_tokens(model: Model, end: int) -> list[int]:
+    """The tokens that end an answer: the tokenizer's `end`, and all that `generate` stops at."""
+    own = model.generation_config.eos_token_id
+    return [end, *([own] if isinstance(own, int) else own or [])]
+
+
 def generate(
     model: Model,
     tokenizer: PreTrainedTokenizerBase,
@@ -42,11 +48,11 @@ def generate(
 
     A row stops early, with that text, once `settled` finds in it all that will be read.
     """
-    end, added = tokenizer.eos_token_id, tokenizer.added_tokens_decoder.items()
+    ends, added = end_tokens(model, tokenizer.eos_token_id), tokenizer.added_tokens_decoder.items()
     silent = {i for i, token in added if token.special and not _THINK_MARK.fullmatch(token.content)}
 
     def text_of(answer: list[int]) -> str:
-        return str(tokenizer.decode([t for t in answer if t != end and t not in silent]))
+        return str(tokenizer.decode([t for t in answer if t not in ends and t not in silent]))
 
     def is_read(answer: list[int]) -> bool:
         if settled is None or len(answer) not in _CHECKED_LENGTHS:
@@ -57,7 +63,7 @@ def generate(
     for own_limit in sorted(set(limits)):
         group = [i for i in range(len(examples)) if limits[i] == own_limit]
         prompts = [examples[i].prompt_ids for i in group]
-        for i, answer in _answers(model, prompts, own_limit, end, max_tokens, soft, is_read):
+        for i, answer in _answers(model, prompts, own_limit, ends, max_tokens, soft, is_read):
             text = text_of(answer)
             part = settled(text) if settled else None
             yield group[i], (text if part is None else part).strip()
@@ -71,7 +77,7 @@ def sample(
     end: int,
     max_tokens: int,
 ) -> list[list[int]]:
-    """Each prompt's continuation at temperature 1, with its `end` if it gets there.
+    """Each prompt's continuation at temperature 1, with its end token if it gets there.
 
     It takes the best logit after adding Gumbel noise. The noise is a window of one table, which a
     row's own seed picks at each step, so no sample depends on the rest of the batch.
@@ -89,7 +95,8 @@ def sample(
         starts = upload([windows[i][step] for i, step in places], logits.device)
         return logits + table[starts[:, None] + torch.arange(logits.shape[1], device=starts.device)]
 
-    answers = dict(_answers(model, prompts, limit, end, max_tokens, perturb=perturb))
+    ends = end_tokens(model, end)
+    answers = dict(_answers(model, prompts, limit, ends, max_tokens, perturb=perturb))
     return [answers[i] for i in range(len(prompts))]
 
 
@@ -97,7 +104,7 @@ def _answers(
     model: Model,
     prompts: Sequence[Ids],
     limit: int,
-    end: int,
+    ends: list[int],
     max_tokens: int,
     soft: Tensor | None = None,
     is_read: Callable[[list[int]], bool] = lambda _: False,
@@ -108,7 +115,7 @@ def _answers(
     highest: list[Tensor] = []  # each step's largest logit, which shows an overflow
 
     def is_done(answer: list[int]) -> bool:
-        return answer[-1] == end or len(answer) == limit or is_read(answer)
+        return answer[-1] in ends or len(answer) == limit or is_read(answer)
 
     def choose(batch: list[int], logits: Tensor, places: list[tuple[int, int]]) -> Tensor:
         highest.append(logits.amax())
@@ -126,7 +133,7 @@ def _answers(
                     answers = drafting.decode(cache, logits, limit, max_tokens, is_done, noisy)
                     del cache, logits  # or they would stand beside the next batch's
                 else:
-                    answers = padded.decode(model, rows, limit, end, soft, noisy)
+                    answers = padded.decode(model, rows, limit, ends, soft, noisy)
             check_logits(torch.stack(highest))
             highest.clear()
             yield from zip(batch, answers, strict=True)

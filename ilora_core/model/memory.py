@@ -1,6 +1,7 @@
 """What a model needs of a device's memory, and the micro-batch that fits in the rest."""
 
 import os
+from pathlib import Path, PurePosixPath
 
 import psutil
 import torch
@@ -16,6 +17,8 @@ from ilora_core.run.processes import world_size
 _USABLE = 0.85  # the rest is for the driver, and for the allocator's gaps
 _NF4_BYTES = 4.127 / 8  # a weight with its share of the doubly quantised scales (QLoRA, section 3)
 _COPIES = 6  # beside a trained weight: its gradient, Adam's two moments, and three for the method
+_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # in cgroups v2, and in v1
 
 
 def device_memory(device: torch.device) -> float:
@@ -24,7 +27,23 @@ def device_memory(device: torch.device) -> float:
         return torch.cuda.get_device_properties(device).total_memory
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
-    return psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    total = min([psutil.virtual_memory().total, *_container_limits()])
+    return total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def _container_limits() -> list[int]:
+    """The limits that Docker, Kubernetes or Slurm set on this process's cgroup or one above it."""
+    if not _OWN_CGROUPS.exists():  # only Linux has them
+        return []
+    files = []
+    for line in _OWN_CGROUPS.read_text().splitlines():
+        _, controller, path = line.split(":", 2)
+        if controller in _LIMIT_FILES:
+            group = PurePosixPath(path.lstrip("/"))
+            for folder in (group, *group.parents):
+                files.append(_CGROUPS / controller / folder / _LIMIT_FILES[controller])
+    limits = [file.read_text().strip() for file in files if file.exists()]
+    return [int(limit) for limit in limits if limit != "max"]
 
 
 def reserve_memory(model: Model, size: float) -> None:

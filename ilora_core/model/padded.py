@@ -69,11 +69,11 @@ def decode(
     model: Model,
     prompts: Sequence[Ids],
     limit: int,
-    end: int,
+    ends: list[int],
     soft: Tensor | None,
     perturb: Perturb,
 ) -> list[list[int]]:
-    """Each prompt's answer, up to its `end`. A prompt that a batch would change goes alone."""
+    """Each prompt's answer, up to its end token. A prompt that a batch would change goes alone."""
     is_batchable = model.config.is_encoder_decoder or _takes_left_padding(model)
     longest = _rope_switch(model) - limit if is_batchable else 0
     together = [i for i, prompt in enumerate(prompts) if len(prompt) <= longest]
@@ -82,11 +82,13 @@ def decode(
     for group in filter(None, [together, *alone]):
         steps = count()
         process = partial(_perturbed, perturb, group, steps)
-        options = {"max_new_tokens": limit, "eos_token_id": end, "logits_processor": [process]}
-        output = _generate(model, [prompts[i] for i in group], soft, pad_token_id=end, **options)
+        options = {"max_new_tokens": limit, "eos_token_id": ends, "logits_processor": [process]}
+        output = _generate(
+            model, [prompts[i] for i in group], soft, pad_token_id=ends[0], **options
+        )
         new_tokens = output.sequences[:, -next(steps) :].tolist()
         for i, row in zip(group, new_tokens, strict=True):
-            answers[i] = row[: row.index(end) + 1] if end in row else row
+            answers[i] = next((row[: n + 1] for n, t in enumerate(row) if t in ends), row)
     return [answers[i] for i in range(len(prompts))]
 
 
