@@ -58,6 +58,8 @@ GRADED = ("--tasks", "copy:edit", "count:edit", "reverse:edit")
 
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 _LLAMA = _SIZES | {"intermediate_size": 48, "num_key_value_heads": 2}
+_WINDOWED = _LLAMA | {"head_dim": 8, "sliding_window": 8}
+_WINDOWED |= {"layer_types": ["sliding_attention", "full_attention"]}
 FAMILIES = {
     "llama": _LLAMA,
     "qwen2": _LLAMA,
@@ -66,10 +68,15 @@ FAMILIES = {
     "gpt_neox": _SIZES | {"intermediate_size": 48},
     "granite": _LLAMA | {"logits_scaling": 4.0, "embedding_multiplier": 3.0},
     "mistral": _LLAMA | {"sliding_window": 8},
-    "gemma2": _LLAMA | {"head_dim": 8, "layer_types": ["full_attention"] * 2},
+    "gemma2": _WINDOWED | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 4},
+    "gpt_oss": _WINDOWED | {"num_local_experts": 3, "num_experts_per_tok": 2},
     "bloom": _SIZES,
     "gpt_neo": _SIZES | {"attention_types": [[["global", "local"], 1]], "window_size": 8},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+    "qwen3_5_text": _LLAMA
+    | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 8}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+    | {"linear_key_head_dim": 8, "linear_value_head_dim": 8},
     "lfm2": _LLAMA | {"layer_types": ["conv", "full_attention"]},
 }
 

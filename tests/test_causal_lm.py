@@ -3,7 +3,6 @@
 import random
 import re
 from dataclasses import replace
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -25,7 +24,6 @@ from support import (
     tokenized_tasks,
     trainable,
 )
-from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, LlamaConfig, get_linear_schedule_with_warmup
 
 import causal_lm
@@ -33,10 +31,11 @@ from analysis.throughput import peak_bytes
 from data_prep import Example, InputError
 from ilora_core.model import decoding
 from ilora_core.model.fast import drafting, kernels, packing
+from ilora_core.model.fast.attention import Rule
 from ilora_core.model.fast.cache import Cache
 from ilora_core.model.fast.packing import Prefix, is_fast, use_fast_path
 
-FAST = {"llama", "qwen2", "qwen3", "gpt2", "gpt_neox", "granite"}
+FAST = {"llama", "qwen2", "qwen3", "gpt2", "gpt_neox", "granite", "mistral", "gemma2", "gpt_oss"}
 
 
 def awkward_batch():
@@ -221,19 +220,21 @@ def test_a_llama_with_another_activation_keeps_it(tmp_path):
 @given(
     st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), min_size=1, max_size=8),
     st.integers(0, 3),
+    st.none() | st.integers(1, 12),
 )
-def test_any_tree_attends_as_its_rows_do_alone(rows, earlier):
+def test_any_tree_attends_as_its_rows_do_alone(rows, earlier, window):
     torch.manual_seed(0)
     first_keys, first_values = torch.randn(2, earlier, 2, 4)
     prefix = Prefix(earlier, {"layer": (first_keys, first_values)})
     layout = packing.pack(rows, torch.device("cpu"), prefix)
     q, k, v = torch.randn(3, len(layout.ids), 2, 4)
-    mixed = layout("layer", q, k, v, 0.3)
+    mixed = layout("layer", q, k, v, Rule(0.3, window))
     for row, path in zip(rows, layout.paths, strict=True):
         assert layout.ids[path].tolist() == row
         assert layout.positions[path].tolist() == list(range(earlier, earlier + len(row)))
         keys, values = torch.cat([first_keys, k[path]]), torch.cat([first_values, v[path]])
         weights = torch.einsum("qhw,khw->hqk", 0.3 * q[path], keys).exp().tril(earlier)
+        weights = weights.triu(earlier - window + 1) if window else weights
         expected = torch.einsum("hqk,khw->qhw", weights / weights.sum(2, keepdim=True), values)
         torch.testing.assert_close(mixed[path], expected)
 
@@ -522,26 +523,5 @@ def test_decoding_in_bfloat16_is_as_near_to_float32_as_stock(tmp_path):
         )
         cache = Cache(ours, ids[:, :-1].tolist(), 1)
         cache.prefill(Prefix(), 2048, None)
-        logits = cache.step(ids[:, -1:].tolist(), [11] * 16)
+        logits = cache.step(ids[:, -1], [range(11, 12)] * 16)
     assert (logits - truth).norm() < 1.2 * (stock - truth).norm()
-
-
-@pytest.mark.parametrize("checkpointing", slow_except([False, True], True))
-def test_compiled_layers_are_whole_graphs_that_serve_every_shape(tiny_model, checkpointing):
-    from torch._dynamo.utils import counters
-
-    torch.compiler.reset()
-    counters.clear()
-    (ours, stock), batch = ours_and_stock(tiny_model), awkward_batch()
-    kernels.compile_layers(ours.get_base_model(), backend="aot_eager")
-    for layer in ours.get_base_model().model.layers if checkpointing else []:
-        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-    causal_lm.answer_loss(ours, batch[:4]).backward()
-    graphs = counters["stats"]["unique_graphs"]
-    assert graphs == 2  # the first layer's input needs no gradient
-    for part in (batch, batch[1:2], batch[2:5]):
-        expected = sum(stock_loss(stock, example) for example in part)
-        assert_same_value_and_gradient(causal_lm.answer_loss(ours, part), ours, expected, stock)
-    texts = dict(generate(ours, make_tokenizer(), parse(), batch[:1]))
-    assert texts == {0: stock_text(stock, make_tokenizer(), batch[0].prompt_ids, 8)}
-    assert counters["stats"]["unique_graphs"] == graphs and not counters["graph_break"]

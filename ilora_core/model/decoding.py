@@ -1,10 +1,11 @@
-"""Greedy decoding and sampling, with prompt-lookup decoding on the fast path."""
+"""Greedy decoding and sampling, in one loop for the fast and the padded path."""
 
 import math
 import random
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import islice, zip_longest
 
 import torch
 from torch import Tensor
@@ -13,15 +14,18 @@ from transformers import PreTrainedTokenizerBase
 from ilora_core.data.examples import Example, Seed
 from ilora_core.model import padded
 from ilora_core.model.checks import check_logits
-from ilora_core.model.fast import drafting
 from ilora_core.model.fast.cache import DECODING_FACTOR, Cache, prefixed_families
 from ilora_core.model.fast.cuda_graphs import GraphedCache, can_replay
-from ilora_core.model.fast.packing import is_fast
+from ilora_core.model.fast.drafting import Drafter
+from ilora_core.model.fast.packing import Prefix, is_fast
 from ilora_core.model.inputs import Ids, mixed_precision, upload
 from ilora_core.model.weights import Model, unwrapped
 from ilora_core.run.gradients import group_by_length
 
 Settled = Callable[[str], str | None] | None  # the part of a text that a metric reads, once whole
+# Takes logits, and for each the number of its prompt and the length of its answer so far.
+Perturb = Callable[[Tensor, list[tuple[int, int]]], Tensor]
+_MOST_STEPS_AHEAD = 8  # that an accelerator takes before the host reads their tokens
 _NOISE_WINDOWS = 2**20
 # Control tokens that stay in a prediction, since they tell reasoning from the answer.
 _THINK_MARK = re.compile(r"</?(think|thinking|reasoning)>|\[/?THINK\]|<\|(channel|message)\|>")
@@ -108,7 +112,7 @@ def _answers(
     max_tokens: int,
     soft: Tensor | None = None,
     is_read: Callable[[list[int]], bool] = lambda _: False,
-    perturb: padded.Perturb | None = None,
+    perturb: Perturb | None = None,
 ) -> Iterator[tuple[int, list[int]]]:
     """Each prompt's index and its answer's tokens, in batches of prompts of like length."""
     model = unwrapped(model)
@@ -119,21 +123,112 @@ def _answers(
 
     def choose(batch: list[int], logits: Tensor, places: list[tuple[int, int]]) -> Tensor:
         highest.append(logits.amax())
-        return perturb(logits, [(batch[i], step) for i, step in places]) if perturb else logits
+        if perturb:
+            logits = perturb(logits, [(batch[i], step) for i, step in places])
+        return logits.argmax(-1)
 
+    for batch, prefix in _batches(model, prompts, limit, max_tokens, soft):
+        rows = [prompts[i] for i in batch]
+        with torch.no_grad(), mixed_precision(model), torch.compiler.set_stance("force_eager"):
+            cache: Cache | padded.Batch
+            if is_fast(model):
+                cache = (GraphedCache if can_replay(model) else Cache)(model, rows, limit)
+                logits = cache.prefill(prefix, max_tokens, soft)
+            else:
+                cache = padded.Batch(model, rows, limit, soft)
+                logits = cache.prefill()
+            answers = _decode(cache, logits, limit, max_tokens, is_done, partial(choose, batch))
+            del cache, logits  # or they would stand beside the next batch's
+        check_logits(torch.stack(highest))
+        highest.clear()
+        yield from zip(batch, answers, strict=True)
+
+
+def _batches(
+    model: Model, prompts: Sequence[Ids], limit: int, max_tokens: int, soft: Tensor | None
+) -> Iterator[tuple[list[int], Prefix]]:
+    """The indices of the prompts that are decoded together, with the prefix that they share."""
     for family, prefix in prefixed_families(model, prompts, soft, max_tokens):
         lengths = [len(prompts[i]) + limit for i in family]
         for group in group_by_length(lengths, DECODING_FACTOR * max_tokens):
-            batch = [family[i] for i in group]
-            rows, noisy = [prompts[i] for i in batch], partial(choose, batch)
-            with torch.no_grad(), mixed_precision(model):
-                if is_fast(model):
-                    cache = (GraphedCache if can_replay(model) else Cache)(model, rows, limit)
-                    logits = cache.prefill(prefix, max_tokens, soft)
-                    answers = drafting.decode(cache, logits, limit, max_tokens, is_done, noisy)
-                    del cache, logits  # or they would stand beside the next batch's
-                else:
-                    answers = padded.decode(model, rows, limit, ends, soft, noisy)
-            check_logits(torch.stack(highest))
-            highest.clear()
-            yield from zip(batch, answers, strict=True)
+            while group and not is_fast(model) and not padded.can_batch(model, lengths[group[0]]):
+                yield [family[group.pop(0)]], prefix  # the longest comes first
+            if group:
+                yield [family[i] for i in group], prefix
+
+
+def _decode(
+    cache: Cache | padded.Batch,
+    logits: Tensor,
+    limit: int,
+    max_tokens: int,
+    is_done: Callable[[list[int]], bool],
+    choose: Callable[[Tensor, list[tuple[int, int]]], Tensor],
+) -> list[list[int]]:
+    """The answers to the cache's prompts, from the logits after them. A row leaves when it ends.
+
+    In each round the device checks a draft of each row's next tokens, or takes some plain steps.
+    """
+    prompts, device = cache.prompts, logits.device
+    drafter = Drafter(prompts, limit, min(cache.drafts_a_step, max_tokens), logits.is_cpu)
+    answers: list[list[int]] = [[] for _ in prompts]
+    active = list(range(len(prompts)))  # the prompt in each row of the cache
+    drafts: list[list[int]] = [[] for _ in active]
+
+    def places(ahead: int) -> list[tuple[int, int]]:
+        pairs = zip(active, drafts, strict=True)
+        return [(i, len(answers[i]) + ahead + n) for i, own in pairs for n in range(len(own) + 1)]
+
+    def step(ids: Tensor, ahead: int) -> Tensor:
+        starts = [len(prompts[i]) + len(answers[i]) + ahead - 1 for i in active]
+        columns = [range(at, at + len(own) + 1) for at, own in zip(starts, drafts, strict=True)]
+        return cache.step(ids, columns)
+
+    while True:
+        longest = max(len(answers[i]) for i in active)
+        steps = 1 if any(drafts) or logits.is_cpu else _steps_ahead(longest, limit)
+        tokens = [choose(logits, places(0))]
+        for ahead in range(1, steps):
+            tokens.append(choose(step(tokens[-1], ahead), places(ahead)))
+        chosen = iter(torch.stack(tokens, dim=1).flatten().tolist())  # the round's one wait
+
+        ended, right = [], 0
+        for row, (i, draft) in enumerate(zip(active, drafts, strict=True)):
+            for token, drafted in zip_longest(list(islice(chosen, len(draft) + steps)), draft):
+                answers[i].append(token)
+                if is_done(answers[i]):
+                    ended.append(row)
+                    break
+                if draft and token != drafted:
+                    break
+                right += token == drafted
+        drafter.settle(drafts, steps, right)
+        if len(ended) == len(active):
+            return answers
+        if ended:
+            rows = _rows_without(len(active), ended)
+            cache.keep(rows)
+            active = [active[row] for row in rows]
+
+        drafts = drafter.drafts(active, answers)
+        new = [[answers[i][-1], *draft] for i, draft in zip(active, drafts, strict=True)]
+        logits = step(upload([token for own in new for token in own], device), 0)
+
+
+def _steps_ahead(length: int, limit: int) -> int:
+    """The tokens that an accelerator chooses, after `length` of them, before the host reads any.
+
+    Steps past the last row's end are wasted, so they grow with the answers. The first two tokens go
+    together, since nearly every answer has a token before its end.
+    """
+    steps = max(length // 2, 1) if length else 2
+    return min(steps, _MOST_STEPS_AHEAD, limit - length)
+
+
+def _rows_without(count: int, ended: list[int]) -> list[int]:
+    """The other rows. The last ones take the places of the ended ones, so that few have to move."""
+    rows = list(range(count))
+    for row in reversed(ended):
+        rows[row] = rows[-1]
+        rows.pop()
+    return rows

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,7 +29,13 @@ def embedded(model: Model, ids: Tensor, soft: Tensor | None) -> dict[str, Tensor
         return {"input_ids": ids}
     words = model.get_input_embeddings()(ids.clamp(min=0))
     learned = F.embedding((-1 - ids).clamp(min=0), soft).to(words.dtype)
-    return {"inputs_embeds": torch.where(ids[..., None] < 0, learned, words)}
+    inputs = {"inputs_embeds": torch.where(ids[..., None] < 0, learned, words)}
+    decoder: Any = model.get_decoder()
+    # Gemma 4 looks each token up again for every layer. There a soft token counts as token 0, the
+    # padding, as the tokens of an image do.
+    if hasattr(decoder, "embed_tokens_per_layer") and decoder.config.model_type == "gemma4_text":
+        inputs["per_layer_inputs"] = decoder.get_per_layer_inputs(ids.clamp(min=0), None)
+    return inputs
 
 
 def mixed_precision(model: Model) -> AbstractContextManager[object]:

@@ -20,7 +20,8 @@ from transformers import (
 from ilora_core.cli import InputError, loading, say
 from ilora_core.data.examples import Task
 from ilora_core.model import adapters, checks
-from ilora_core.model.fast.kernels import compile_layers, use_faster_layers
+from ilora_core.model.fast.compiling import compile_layers
+from ilora_core.model.fast.kernels import use_faster_layers
 from ilora_core.model.fast.packing import use_fast_path
 from ilora_core.model.memory import check_fit, device_memory
 from ilora_core.model.setup import Setup
@@ -155,16 +156,15 @@ def frozen_and_fast(model: Model, setup: Setup) -> Model:
         # gradient, and training then learns nothing, with no error.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
-    use_faster_layers(model)
+    if not setup.compile:  # the compiler does more with the stock layers
+        use_faster_layers(model)
     reason = use_fast_path(model)
     if reason and not model.config.is_encoder_decoder:
         say(f"Taking the padded path, which is slower: {reason}")
     is_cpu_bfloat16 = model.device.type == "cpu" and model.dtype == torch.bfloat16
     if model.config.is_encoder_decoder and is_cpu_bfloat16:
         model.set_attn_implementation("eager")  # there, the fused kernel's backward is the slower
-    if setup.compile and reason:
-        say(f"--compile has no effect: {reason}")
-    elif setup.compile:
+    if setup.compile:
         compile_layers(model)
     if setup.gradient_checkpointing:  # Transformers' own switch needs training mode, so dropout
         for layer in all_layers(model)[:-1]:

@@ -1,35 +1,39 @@
 """The padded path: stock Transformers calls, for encoder-decoders and all that packing refuses."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from itertools import count, groupby
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import Cache, GenerationConfig
+from transformers.modeling_outputs import BaseModelOutput
 
 from ilora_core.data.examples import Example
-from ilora_core.model.inputs import Ids, embedded, upload
+from ilora_core.model.inputs import Ids, embedded, mixed_precision, upload
 from ilora_core.model.weights import Model
-
-# Takes logits, and for each the number of its prompt and the length of its answer so far.
-Perturb = Callable[[Tensor, list[tuple[int, int]]], Tensor]
 
 
 def logits(model: Model, batch: Sequence[Example], soft: Tensor | None) -> Tensor:
     """The logits that predict each example's trained tokens in turn."""
     if model.config.is_encoder_decoder:
-        inputs = _inputs(model, [example.prompt_ids for example in batch], soft)
-        output = model(**inputs, decoder_input_ids=_shifted(model, batch), use_cache=False)
-        return _pick(output.logits, [range(len(example.answer_ids)) for example in batch])
+        inputs = _masked_inputs(model, [example.prompt_ids for example in batch], soft)
+        inputs["decoder_input_ids"] = _shifted(model, batch)
+        return _logits_at(model, inputs, [range(len(example.answer_ids)) for example in batch])
     parts = []
-    for group in _by_rope(model, batch):
-        output = model(**_inputs(model, [e.ids for e in group], soft), use_cache=False)
-        parts.append(_pick(output.logits, [[i - 1 for i in e.trained] for e in group]))
+    for group in _of_like_length(model, batch):
+        columns = [[i - 1 for i in example.trained] for example in group]
+        parts.append(_logits_at(model, _causal_inputs(model, group, soft), columns))
     return torch.cat(parts)
+
+
+def _logits_at(model: Model, inputs: dict[str, Tensor], columns: Sequence[Ids]) -> Tensor:
+    """The logits at these columns of each row. The vocabulary head runs nowhere else."""
+    head = model.get_output_embeddings()
+    # A hook keeps whatever a model does around its head, such as scaling or capping the logits.
+    with head.register_forward_pre_hook(lambda _, states: _pick(states[0], columns)[None]):
+        return model(**inputs, use_cache=False).logits.squeeze(0)
 
 
 def states(model: Model, batch: Sequence[Example], soft: Tensor | None, all_layers: bool) -> Tensor:
@@ -37,11 +41,11 @@ def states(model: Model, batch: Sequence[Example], soft: Tensor | None, all_laye
     options = {"output_hidden_states": all_layers, "use_cache": False}
     if not model.config.is_encoder_decoder:
         parts = []
-        for group in _by_rope(model, batch):
-            output = model.base_model(**_inputs(model, [e.ids for e in group], soft), **options)
+        for group in _of_like_length(model, batch):
+            output = model.base_model(**_causal_inputs(model, group, soft), **options)
             parts.append(_pick(states_of(output), [range(len(e.ids)) for e in group]))
         return torch.cat(parts)
-    inputs = _inputs(model, [example.prompt_ids for example in batch], soft)
+    inputs = _masked_inputs(model, [example.prompt_ids for example in batch], soft)
     encoded = model.get_encoder()(**inputs, output_hidden_states=all_layers)
     sides = [states_of(encoded)]
     if any(example.answer_ids for example in batch):
@@ -65,79 +69,131 @@ def states_of(output: Any) -> Tensor:
     return output.last_hidden_state
 
 
-def decode(
-    model: Model,
-    prompts: Sequence[Ids],
-    limit: int,
-    ends: list[int],
-    soft: Tensor | None,
-    perturb: Perturb,
-) -> list[list[int]]:
-    """Each prompt's answer, up to its end token. A prompt that a batch would change goes alone."""
-    is_batchable = model.config.is_encoder_decoder or _takes_left_padding(model)
-    longest = _rope_switch(model) - limit if is_batchable else 0
-    together = [i for i, prompt in enumerate(prompts) if len(prompt) <= longest]
-    alone = [[i] for i, prompt in enumerate(prompts) if len(prompt) > longest]
-    answers = {}
-    for group in filter(None, [together, *alone]):
-        steps = count()
-        process = partial(_perturbed, perturb, group, steps)
-        options = {"max_new_tokens": limit, "eos_token_id": ends, "logits_processor": [process]}
-        output = _generate(
-            model, [prompts[i] for i in group], soft, pad_token_id=ends[0], **options
+class Batch:
+    """Prompts that are being decoded: the steps of `generate`, but rows can leave between them."""
+
+    drafts_a_step = 0  # a recurrent state cannot take a wrong draft back
+
+    def __init__(
+        self, model: Model, prompts: Sequence[Ids], room: int, soft: Tensor | None
+    ) -> None:
+        self.model: Any = model
+        self.prompts = prompts
+        inputs = _masked_inputs(model, prompts, soft, left=not model.config.is_encoder_decoder)
+        start = getattr(model.config, "decoder_start_token_id", None)
+        saved = model.generation_config  # it may ask for beams, or for a cache of fixed size
+        model.generation_config = GenerationConfig(decoder_start_token_id=start, pad_token_id=0)
+        try:  # `generate` prepares the cache, the positions and any encoder's states
+            self.model.generate(**inputs, max_new_tokens=room, custom_generate=self._take_over)
+        finally:
+            model.generation_config = saved
+        if hasattr(model.base_model, "rope_deltas"):  # Qwen's would outlive this batch's rows
+            model.base_model.rope_deltas = None
+
+    def _take_over(
+        self,
+        model: Model,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **state: Any,
+    ) -> None:
+        self.ids, self.state = input_ids, state
+
+    def prefill(self) -> Tensor:
+        """Read the prompts, and return each one's next logits."""
+        return self._forward(is_first_iteration=True)
+
+    def step(self, ids: Tensor, columns: Sequence[range] = ()) -> Tensor:
+        """The logits after one more token in each row. Transformers counts the columns itself."""
+        self.ids = torch.cat([self.ids, ids[:, None]], dim=1)
+        return self._forward(next_sequence_length=1)
+
+    def _forward(self, **options: Any) -> Tensor:
+        model = self.model
+        inputs = model.prepare_inputs_for_generation(self.ids, **options, **self.state)
+        output = model(**inputs, return_dict=True)
+        self.state = model._update_model_kwargs_for_generation(
+            output, self.state, is_encoder_decoder=model.config.is_encoder_decoder
         )
-        new_tokens = output.sequences[:, -next(steps) :].tolist()
-        for i, row in zip(group, new_tokens, strict=True):
-            answers[i] = next((row[: n + 1] for n, t in enumerate(row) if t in ends), row)
-    return [answers[i] for i in range(len(prompts))]
+        return output.logits[:, -1]
+
+    def keep(self, rows: Sequence[int]) -> None:
+        """Go on with these rows, in this order."""
+        index = upload(rows, self.ids.device)
+        self.ids = self.ids[index]
+        for name, value in self.state.items():
+            if isinstance(value, Cache):
+                value.reorder_cache(index)
+            elif name == "encoder_outputs":
+                self.state[name] = BaseModelOutput(value.last_hidden_state[index])
+            elif isinstance(value, Tensor):  # Qwen's positions have several axes before the rows
+                self.state[name] = value.index_select(-2 if name == "position_ids" else 0, index)
 
 
-def _perturbed(
-    perturb: Perturb, group: list[int], steps: Iterator[int], ids: Tensor, scores: Tensor
-) -> Tensor:
-    step = next(steps)
-    return perturb(scores, [(i, step) for i in group])
+def can_batch(model: Model, length: int) -> bool:
+    """Whether a prompt that may grow to this length decodes among others as it does alone."""
+    if model.config.is_encoder_decoder:
+        return True
+    if not hasattr(model, "takes_batches"):
+        vars(model)["takes_batches"] = _takes_batches(model)
+    return bool(model.takes_batches) and length <= _rope_switch(model)
 
 
-def _generate(model: Model, prompts: Sequence[Ids], soft: Tensor | None, **options: Any) -> Any:
-    """Greedy `generate`, without the sampling and penalties that a model may be saved with."""
-    inputs = _inputs(model, prompts, soft, left=not model.config.is_encoder_decoder)
-    start = getattr(model.config, "decoder_start_token_id", None)
-    saved = model.generation_config
-    model.generation_config = GenerationConfig(decoder_start_token_id=start)
-    try:
-        return model.generate(**inputs, **options, return_dict_in_generate=True)  # type: ignore[operator]
-    finally:
-        model.generation_config = saved
+@torch.no_grad()
+@torch.compiler.set_stance("force_eager")
+def _takes_batches(model: Model) -> bool:
+    """Whether a padded row gets its own logits, also once another has left. In RWKV it does not."""
 
+    def last_rows_logits(prompts: list[Ids]) -> Tensor:
+        batch = Batch(model, prompts, 3, None)
+        first, second = batch.prefill(), batch.step(upload([5] * len(prompts), model.device))
+        batch.keep([len(prompts) - 1])
+        [third] = batch.step(upload([7], model.device))
+        return torch.stack([first[-1], second[-1], third]).float()
 
-def _takes_left_padding(model: Model) -> bool:
-    """Whether a padded row gets the logits that it gets alone. In RWKV, for one, it does not."""
-    if not hasattr(model, "takes_left_padding"):
-        options = {"max_new_tokens": 2, "output_logits": True, "pad_token_id": 0}
-        alone = torch.stack(_generate(model, [(9, 3)], None, **options).logits)[:, 0]
-        beside = torch.stack(_generate(model, [(9, 3), range(1, 9)], None, **options).logits)[:, 0]
-        is_float32 = model.dtype == torch.float32 and not hasattr(model, "autocast_dtype")
-        tolerance = 1e-4 if is_float32 else 5e-2  # a wrong "no" costs time alone
-        error = (beside - alone).norm() / alone.norm()
-        vars(model)["takes_left_padding"] = bool(error <= tolerance)
-    return bool(model.takes_left_padding)
+    with mixed_precision(model):
+        alone = last_rows_logits([(9, 3)])
+        try:
+            beside = last_rows_logits([range(1, 9), (9, 3)])
+        except (RuntimeError, ValueError):  # it holds its state where `keep` cannot reach
+            return False
+    is_float32 = model.dtype == torch.float32 and not hasattr(model, "autocast_dtype")
+    tolerance = 1e-4 if is_float32 else 5e-2  # a wrong "no" costs time alone
+    return bool((beside - alone).norm() <= tolerance * alone.norm())
 
 
 def _rope_switch(model: Model) -> float:
     """The length beyond which LongRoPE, as in Phi-3, turns a whole batch at other frequencies."""
-    rope = getattr(model.config, "rope_parameters", None) or {}
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     is_long_rope = rope.get("rope_type") == "longrope"
     return rope["original_max_position_embeddings"] if is_long_rope else math.inf
 
 
-def _by_rope(model: Model, batch: Sequence[Example]) -> list[list[Example]]:
-    """Runs of examples on one side of that length."""
+def _of_like_length(model: Model, batch: Sequence[Example]) -> list[list[Example]]:
+    """Runs of examples that take little padding, and lie on one side of LongRoPE's length."""
     switch = _rope_switch(model)
-    return [list(run) for _, run in groupby(batch, lambda e: len(e.ids) > switch)]
+    most_padding = 64 if model.device.type == "cpu" else 2048  # about what another pass costs
+    runs = [[batch[0]]]
+    for example in batch[1:]:
+        lengths = [len(other.ids) for other in [*runs[-1], example]]
+        padding = len(lengths) * max(lengths) - sum(lengths)
+        if padding > most_padding or min(lengths) <= switch < max(lengths):
+            runs.append([])
+        runs[-1].append(example)
+    return runs
 
 
-def _inputs(
+def _causal_inputs(
+    model: Model, batch: Sequence[Example], soft: Tensor | None
+) -> dict[str, Tensor]:
+    """No token sees the padding on its right, so there is no mask, and attention is the faster."""
+    ids = upload(_pad([example.ids for example in batch], left=False), model.device)
+    return embedded(model, ids, soft)
+
+
+def _masked_inputs(
     model: Model, rows: Sequence[Ids], soft: Tensor | None, left: bool = False
 ) -> dict[str, Tensor]:
     ids = upload(_pad(rows, left), model.device)

@@ -3,15 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import takewhile
+from functools import cache, partial
+from itertools import chain, takewhile
 from os.path import commonprefix
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ilora_core.data.examples import Example
+from ilora_core.model.fast.attention import Rule, attention, visible
 from ilora_core.model.fast.packing import Prefix, gather_rows, is_fast, logits_at, one_row, pack
 from ilora_core.model.inputs import Ids, mixed_precision, upload
 from ilora_core.model.weights import Model, unwrapped
@@ -62,15 +62,14 @@ def _read_prefix(model: Model, ids: Ids, soft: Tensor | None) -> Prefix:
 
 
 class Cache:
-    """Keys and values, each [layers, rows, heads, columns, width]. A column is a position."""
+    """Keys and values, each [rows, heads, columns, width] a layer. A column is a position."""
 
     drafts_a_step = 64  # over all rows: with more tokens, a step costs what it saves
 
     def __init__(self, model: Model, prompts: Sequence[Ids], room: int) -> None:
         self.model, self.prompts = model, prompts
         self.columns = _aligned(max(map(len, prompts)) + room)
-        self.stores: list[Tensor] = []  # made once the first layer shows their shapes
-        self.depths: dict[nn.Module, int] = {}
+        self.stores: dict[nn.Module, list[Tensor]] = {}  # made once a layer shows their shapes
 
     def prefill(self, prefix: Prefix, max_tokens: int, soft: Tensor | None) -> Tensor:
         """Read the prompts, which come longest first, and return each one's next logits."""
@@ -83,52 +82,59 @@ class Cache:
         return torch.cat(logits)
 
     def _fill(self, rows: slice, layer: nn.Module, k: Tensor, v: Tensor) -> None:
-        if not self.stores:
-            size = self.model.config.num_hidden_layers, len(self.prompts)
-            self.stores = [x.new_zeros(*size, x.shape[2], self.columns, x.shape[3]) for x in (k, v)]
-        depth = self.depths.setdefault(layer, len(self.depths))
-        for store, x in zip(self.stores, (k, v), strict=True):
-            store[depth, rows, :, : x.shape[1]] = x.transpose(1, 2)
+        if layer not in self.stores:
+            sizes = [(len(self.prompts), x.shape[2], self.columns, x.shape[3]) for x in (k, v)]
+            self.stores[layer] = [k.new_zeros(size) for size in sizes]
+        for store, x in zip(self.stores[layer], (k, v), strict=True):
+            store[rows, :, : x.shape[1]] = x.transpose(1, 2)
 
-    def step(self, new: Sequence[Ids], starts: Sequence[int]) -> Tensor:
-        """The logits after each row's `new` tokens, which stand from its column in `starts` on."""
-        tokens: list[tuple[int, int, int, int]] = []  # each with its row, column and cell
-        most, table = max(map(len, new)), []
-        for row, (own, start) in enumerate(zip(new, starts, strict=True)):
-            table.append([len(tokens) + min(i, len(own) - 1) for i in range(most)])
-            tokens += [(token, row, start + i, row * most + i) for i, token in enumerate(own)]
-        used = _aligned(1 + max(column for _, _, column, _ in tokens))
-        device = self.model.device
-        return self._forward(upload(tokens, device), upload(table, device), used)
+    def step(self, ids: Tensor, columns: Sequence[range]) -> Tensor:
+        """The logits after each new token. `ids` fill the `columns` of each row in turn."""
+        places: list[tuple[int, int, int]] = []  # each token's row, column and cell
+        most, table = max(map(len, columns)), []
+        for row, own in enumerate(columns):
+            table.append([len(places) + min(i, len(own) - 1) for i in range(most)])
+            places += [(row, column, row * most + i) for i, column in enumerate(own)]
+        used = _aligned(max(own.stop for own in columns))
+        return self._forward(ids, upload(places, ids.device), upload(table, ids.device), used)
 
-    def _forward(self, tokens: Tensor, table: Tensor, used: int) -> Tensor:
+    def _forward(self, ids: Tensor, places: Tensor, table: Tensor, used: int) -> Tensor:
         """`table` lays the tokens out as [rows, most in a row], as in packing."""
-        ids, rows, columns, cells = tokens.T.contiguous()
+        rows, columns, cells = places.T.contiguous()
         is_ragged = table.shape[1] > 1
-        is_ahead = torch.arange(used, device=ids.device) > columns[table][:, None, :, None]
-        masks: dict[int, Tensor] = {}
 
-        def attend(
-            layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None
-        ) -> Tensor:
-            keys, values = (s[self.depths[layer], : len(table), :, :used] for s in self.stores)
+        @cache
+        def seen(window: int | None) -> Tensor:
+            return visible(columns[table], used, window)[:, None]
+
+        @cache
+        def bias(window: int | None, sharing: int, dtype: torch.dtype) -> Tensor:
+            mask = torch.where(seen(window), 0, -torch.inf).to(dtype)
+            return mask.repeat_interleave(sharing, dim=2)
+
+        def attend(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+            keys, values = (store[: len(table), :, :used] for store in self.stores[layer])
             keys[rows, :, columns], values[rows, :, columns] = k, v
-            # Query heads that share a key head count as more queries, so no key is copied.
-            sharing = q.shape[1] // k.shape[1]
-            if sharing not in masks:
-                mask = q.new_zeros(is_ahead.shape).masked_fill_(is_ahead, -torch.inf)
-                masks[sharing] = mask.repeat_interleave(sharing, dim=2)
             q = gather_rows(q, table) if is_ragged else q[:, None]
-            q = q.unflatten(2, (-1, sharing)).transpose(1, 2).flatten(2, 3)
-            mixed = F.scaled_dot_product_attention(q, keys, values, masks[sharing], scale=scale)
-            mixed = mixed.unflatten(2, (-1, sharing)).transpose(1, 2).flatten(2, 3).flatten(0, 1)
-            return mixed.index_select(0, cells) if is_ragged else mixed
+            if rule.is_fused:
+                # Query heads that share a key head count as more queries, so no key is copied.
+                sharing = q.shape[2] // k.shape[1]
+                q = q.unflatten(2, (-1, sharing)).transpose(1, 2).flatten(2, 3)
+                mixed = attention(q, keys, values, bias(rule.window, sharing, q.dtype), rule)
+                mixed = mixed.unflatten(2, (-1, sharing)).transpose(1, 2).flatten(2, 3)
+            else:
+                mixed = attention(q.transpose(1, 2), keys, values, seen(rule.window), rule)
+                mixed = mixed.transpose(1, 2)
+            return mixed.flatten(0, 1).index_select(0, cells) if is_ragged else mixed[:, 0]
 
         return self.model(**one_row(self.model, ids, columns, None, attend)).logits[0]
 
-    def move(self, row: int, to: int) -> None:
-        for store in self.stores:
-            store[:, to] = store[:, row]
+    def keep(self, rows: Sequence[int]) -> None:
+        """Go on with these rows, in this order. Only those that change their place are copied."""
+        if moves := [(new, old) for new, old in enumerate(rows) if new != old]:
+            to, source = upload(moves, self.model.device).T.contiguous()
+            for store in chain(*self.stores.values()):
+                store[to] = store[source]
 
 
 def _aligned(length: int) -> int:

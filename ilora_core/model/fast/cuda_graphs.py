@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from ilora_core.model.fast.cache import Cache
-from ilora_core.model.inputs import Ids, upload
+from ilora_core.model.inputs import upload
 from ilora_core.model.weights import Model
 
 # Their layers never ask the device for a value, as a mixture of experts does.
@@ -32,22 +32,24 @@ class GraphedCache(Cache):
     drafts_a_step = 0
     _steps = _rows = 0
 
-    def step(self, new: Sequence[Ids], starts: Sequence[int]) -> Tensor:
+    def step(self, ids: Tensor, columns: Sequence[range]) -> Tensor:
         self._steps += 1
         if self._steps <= _PLAIN_STEPS:
-            return super().step(new, starts)
-        is_stale = not self._rows or len(new) <= self._rows // 4  # most of its rows have ended
-        self._rows = len(new) if is_stale else self._rows
-        tokens = [(own[0], row, starts[row], row) for row, own in enumerate(new)]
-        tokens += [(0, row, 0, row) for row in range(len(new), self._rows)]  # in ended rows' places
+            return super().step(ids, columns)
+        is_stale = not self._rows or len(ids) <= self._rows // 4  # most of its rows have ended
+        self._rows = len(ids) if is_stale else self._rows
+        places = [(row, own.start, row) for row, own in enumerate(columns)]
+        places += [(row, 0, row) for row in range(len(ids), self._rows)]  # in ended rows' places
         if is_stale:
-            self._record(upload(tokens, self.model.device))
-        self._tokens.copy_(upload(tokens, self.model.device))
+            self._record(ids.clone(), upload(places, ids.device))
+        self._ids[: len(ids)] = ids
+        self._places.copy_(upload(places, ids.device))
         self._graph.replay()
-        return self._logits[: len(new)]
+        return self._logits[: len(ids)]
 
-    def _record(self, tokens: Tensor) -> None:
-        self._tokens, self._table = tokens, torch.arange(len(tokens), device=tokens.device)[:, None]
+    def _record(self, ids: Tensor, places: Tensor) -> None:
+        self._ids, self._places = ids, places
+        self._table = torch.arange(len(ids), device=ids.device)[:, None]
         self._graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):  # NCCL has threads
-            self._logits = self._forward(self._tokens, self._table, self.columns)
+            self._logits = self._forward(self._ids, self._places, self._table, self.columns)

@@ -1,53 +1,45 @@
 """Prompt-lookup decoding: guess the next tokens from earlier text, and check them in one step."""
 
-from collections.abc import Callable
-from itertools import cycle, islice, zip_longest
+from collections.abc import Sequence
+from itertools import cycle, islice
 
-from torch import Tensor
-
-from ilora_core.model import padded
-from ilora_core.model.fast.cache import Cache
 from ilora_core.model.inputs import Ids
 
 
-def decode(
-    cache: Cache,
-    logits: Tensor,
-    limit: int,
-    max_tokens: int,
-    is_done: Callable[[list[int]], bool],
-    perturb: padded.Perturb,
-) -> list[list[int]]:
-    """A step reads each row's last token and a draft of the next ones, and keeps what was right."""
-    prompts = cache.prompts
-    answers: list[list[int]] = [[] for _ in prompts]
-    texts = [_as_text(prompt) for prompt in prompts]  # prompt and answer, to look drafts up in
-    active = list(range(len(prompts)))  # the prompt in each row of the cache
-    drafts: list[list[int]] = [[] for _ in active]
-    while True:
-        steps = [range(len(draft) + 1) for draft in drafts]
-        places = [(i, len(answers[i]) + n) for i, ns in zip(active, steps, strict=True) for n in ns]
-        best = iter(perturb(logits, places).argmax(-1).tolist())  # a step's one wait for the device
-        choices = [list(islice(best, len(own))) for own in steps]
-        for row in reversed(range(len(active))):
-            i, has_ended = active[row], False
-            for token, drafted in zip_longest(choices[row], drafts[row]):
-                answers[i].append(token)
-                texts[i] += chr(token)
-                has_ended = is_done(answers[i])
-                if has_ended or token != drafted:
-                    break
-            if has_ended:
-                last = active.pop()
-                if row < len(active):  # the last row takes its place
-                    cache.move(len(active), to=row)
-                    active[row] = last
-        if not active:
-            return answers
-        share = min(cache.drafts_a_step, max_tokens) // len(active)
-        drafts = [_draft(texts[i], min(share, limit - len(answers[i]) - 1)) for i in active]
-        new = [[answers[i][-1], *draft] for i, draft in zip(active, drafts, strict=True)]
-        logits = cache.step(new, [len(prompts[i]) + len(answers[i]) - 1 for i in active])
+class Drafter:
+    """It keeps an account of the time that its drafts save and cost, and drafts while in credit.
+
+    Time is counted in tokens and not by a clock, so that a run repeats exactly.
+    """
+
+    def __init__(self, prompts: Sequence[Ids], limit: int, most: int, is_cpu: bool) -> None:
+        """An answer has up to `limit` tokens, and a step's drafts have `most` in all."""
+        self.prompts, self.limit, self.most = list(map(_as_text, prompts)), limit, most
+        # Roughly how many more tokens cost as much as a step does, and as a wait for the device.
+        self.step_cost, self.wait_cost = (32, 0) if is_cpu else (256, 64)
+        self.credit = self.step_cost / 2
+
+    def drafts(self, rows: Sequence[int], answers: Sequence[Ids]) -> list[list[int]]:
+        """A guess at how each of these prompts' answers goes on, if checking it may pay."""
+        share, drafts = self.most // len(rows), []
+        if share and self.credit > 0:
+            for i in rows:
+                room = self.limit - len(answers[i]) - 1
+                drafts.append(_draft(self.prompts[i] + _as_text(answers[i]), min(share, room)))
+            if self._gain(drafts, right=sum(map(len, drafts))) > 0:
+                return drafts
+        return [[] for _ in rows]
+
+    def settle(self, drafts: Sequence[Ids], steps: int, right: int) -> None:
+        """Book some steps, in which `right` tokens of the drafts were kept."""
+        # Plain steps earn a little, so that a new trial comes now and then, for 3% of their time.
+        gain = self._gain(drafts, right) if any(drafts) else steps * self.step_cost / 32
+        self.credit = min(self.credit + gain, self.step_cost)
+
+    def _gain(self, drafts: Sequence[Ids], right: int) -> float:
+        """A right token saves its row's share of a step. Each drafted one has to be read."""
+        saved = right * (self.step_cost / len(drafts) + 1)
+        return saved - sum(map(len, drafts)) - self.wait_cost
 
 
 def _as_text(tokens: Ids) -> str:

@@ -1,7 +1,6 @@
-"""Optional speed-ups of single layers. Nothing here changes a result beyond rounding."""
+"""Faster layers for a model that is not compiled. None changes a result beyond rounding."""
 
 import os
-from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -10,44 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ilora_core.cli import say
-from ilora_core.model.fast.packing import Packed
 from ilora_core.model.inputs import upload
-from ilora_core.model.weights import Model, decoder_layers
+from ilora_core.model.weights import Model
 
-_GATED_BLOCKS = ("LlamaMLP", "Qwen2MLP", "Qwen3MLP", "GraniteMLP")
-
-
-def compile_layers(model: Model, backend: str = "inductor") -> None:
-    """Compile each decoder layer for training. The layers share one graph, for every shape."""
-    from torch.fx.experimental import _config as shapes
-
-    shapes.use_duck_shape = False  # sizes that are equal in the first batch need not stay so
-    shapes.backed_size_oblivious = True  # and a batch of one row is no special case
-    vars(model)["is_compiled"] = True  # so that decoding replays CUDA graphs
-    for layer in decoder_layers(model):
-        compiled = torch.compile(layer.forward, dynamic=True, backend=backend)
-        layer.forward = partial(_compiled_if_shared, layer, layer.forward, compiled)
-
-
-def _compiled_if_shared(
-    layer: nn.Module, plain: Callable[..., Any], compiled: Callable[..., Any], *x: Any, **named: Any
-) -> Any:
-    """A cache, or a method's hook on a weight, is one layer's own and would need its own graph."""
-    layout = named.get("attend")
-    has_cache = not isinstance(layout, Packed) or layout.store or layout.prefix
-    hooked = [part for part in layer.modules() if part._forward_hooks or part._forward_pre_hooks]
-    if has_cache or any(hasattr(part, "weight") for part in hooked):
-        return plain(*x, **named)
-    for tensor in (x[0], *(named.get("position_embeddings") or ())):
-        torch._dynamo.mark_static(tensor, [0, 2])  # of [1, tokens, width], only the tokens vary
-    return compiled(*x, **named)
+_GATED_BLOCKS = ("LlamaMLP", "MistralMLP", "Qwen2MLP", "Qwen3MLP", "Qwen3_5MLP", "GraniteMLP")
 
 
 @torch.no_grad()
 def use_faster_layers(model: Model) -> None:
     """Put the layers below into a stock model, and take them out again if its logits change."""
     is_cpu_float32 = model.device.type == "cpu" and model.dtype == torch.float32
-    is_silu = getattr(model.config, "hidden_act", None) == "silu"
+    is_silu = getattr(model.config.get_text_config(), "hidden_act", None) == "silu"
     gated = [m for m in model.modules() if is_silu and type(m).__name__ in _GATED_BLOCKS]
     linear = [m for m in model.modules() if is_cpu_float32 and type(m) is nn.Linear]
     if linear and _onednn_is_faster():
@@ -78,8 +50,6 @@ def _onednn_is_faster() -> bool:
 
 class _CpuLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():
-            return super().forward(input)
         rows, weight = input.shape[:-1].numel(), self.weight
         is_plain = weight.is_cpu and weight.dtype == torch.float32 and not weight.requires_grad
         if rows and is_plain and _onednn_is_faster() and not torch.is_autocast_enabled("cpu"):
@@ -111,8 +81,7 @@ class _FrozenProduct(torch.autograd.Function):
 
 
 def _feed_forward(block: Any, x: Tensor) -> Tensor:
-    is_hooked = block.act_fn._forward_hooks or block.act_fn._forward_pre_hooks
-    if is_hooked or torch.compiler.is_compiling():
+    if block.act_fn._forward_hooks or block.act_fn._forward_pre_hooks:
         return type(block).forward(block, x)
     gated = _Gated.apply if torch.is_grad_enabled() else _Gated.forward
     return block.down_proj(gated(block.gate_proj(x), block.up_proj(x)))

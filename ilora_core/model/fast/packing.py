@@ -17,11 +17,9 @@ from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from ilora_core.model.fast.attention import Attend, Rule, attention, visible
 from ilora_core.model.inputs import Ids, embedded, upload
 from ilora_core.model.weights import Model, unwrapped
-
-# (layer, queries, keys, values, scale) to the layer's result; each is [tokens, heads, width].
-Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, float | None], Tensor]
 
 
 @dataclass
@@ -47,27 +45,28 @@ class Packed:
     def inputs(self, model: Model, soft: Tensor | None = None) -> dict[str, Any]:
         return one_row(model, self.ids, self.positions, soft, self)
 
-    def __call__(
-        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None
-    ) -> Tensor:
+    def __call__(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
         """Attention within each sequence. It is causal, so no token sees the padding."""
         q, k, v = (gather_rows(x, self.table) for x in (q, k, v))
         longest, mask = q.shape[1], None
         if self.prefix:
             keys, values = (x.expand(len(q), *x.shape) for x in self.prefix.layers[layer])
             k, v = torch.cat([keys, k], dim=1), torch.cat([values, v], dim=1)
-            if q.is_cpu:
-                mask = torch.ones(longest, k.shape[1], dtype=torch.bool).tril(self.prefix.length)
-            else:  # FlashAttention takes no mask, so idle queries stand in for the prefix's
-                q = F.pad(q, (0, 0, 0, 0, self.prefix.length, 0))
         if self.store:
             self.store(layer, k, v)
-        if not q.is_cpu and k.shape[2] < q.shape[2]:  # not every GPU kernel can share key heads
-            k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))
+        length = k.shape[1]
+        # A window changes nothing for sequences that fit in it.
+        if (
+            not rule.is_fused
+            or (self.prefix and q.is_cpu)
+            or (rule.window and length > rule.window)
+        ):
+            positions = torch.arange(length - longest, length, device=q.device)
+            mask = visible(positions, length, rule.window)
+        elif self.prefix:  # FlashAttention takes no mask, so idle queries stand in for the prefix's
+            q = F.pad(q, (0, 0, 0, 0, self.prefix.length, 0))
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        mixed = F.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=q.is_cpu
-        ).transpose(1, 2)
+        mixed = attention(q, k, v, mask, rule).transpose(1, 2)
         if self.prefix:
             mixed = mixed[:, -longest:]
         return mixed.flatten(0, 1).index_select(0, self.cells)
@@ -128,15 +127,24 @@ def _attention(
     layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     """Transformers calls this in each layer. A stock call, as from `generate`, works as ever."""
-    if "attend" not in options:
+    rule = Rule(
+        scale=options.get("scaling"),
+        window=options.get("sliding_window"),
+        softcap=options.get("softcap"),
+        sinks=options.get("s_aux"),
+    )
+    if "attend" not in options and rule.is_fused:
         return sdpa_attention_forward(layer, q, k, v, mask, **options)
-    for name in ("sliding_window", "softcap", "s_aux", "position_bias"):
-        if options.get(name) is not None:
-            raise NotImplementedError(f"its attention has a {name}")
+    if "attend" not in options:
+        if mask is None and q.shape[2] == 1:  # a decoding step, which sees all of its cache
+            mask = torch.ones((), dtype=torch.bool, device=q.device)
+        return attention(q, k, v, mask, rule).transpose(1, 2), None
+    if options.get("position_bias") is not None:
+        raise NotImplementedError("its attention has a position bias")
     if mask is not None and mask.numel() > 1:
         raise NotImplementedError("its attention makes a mask of its own")
     q, k, v = (x.squeeze(0).transpose(0, 1).to(v.dtype) for x in (q, k, v))  # autocast mixes types
-    return options["attend"](layer, q, k, v, options.get("scaling"))[None], None
+    return options["attend"](layer, q, k, v, rule)[None], None
 
 
 transformers.AttentionInterface.register("packed", _attention)
@@ -144,19 +152,18 @@ transformers.AttentionMaskInterface.register("packed", sdpa_mask)
 
 
 def is_fast(model: Model) -> bool:
-    return unwrapped(model).config._attn_implementation == "packed"
+    return unwrapped(model).config.get_text_config()._attn_implementation == "packed"
 
 
 @torch.no_grad()
 def use_fast_path(model: Model) -> str | None:
     """Switch a stock model to the fast path if that is exact; if not, return the reason."""
-    config = model.config
-    layer_types = set(getattr(config, "layer_types", None) or [])
-    has_window = not layer_types and getattr(config, "sliding_window", None)
-    if config.is_encoder_decoder:
+    if model.config.is_encoder_decoder:
         return "the model has an encoder"
-    if has_window or layer_types - {"full_attention"}:  # too far-reaching for a short trial to see
-        return "the model has sliding-window or recurrent layers"
+    config = model.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or [])
+    if others := kinds - {"full_attention", "sliding_attention"}:
+        return f"the model has {min(others)} layers"
     if (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
         return "the model's position encoding depends on the longest sequence"
     stock = config._attn_implementation
@@ -167,8 +174,22 @@ def use_fast_path(model: Model) -> str | None:
         reason = str(unsupported)
     except Exception:  # whatever else a model raises, it does not take this layout
         reason = "the model does not use Transformers' attention interface"
-    model.set_attn_implementation(stock)
+    _set_attention(model, stock)
     return reason
+
+
+def _set_attention(model: Model, name: str) -> None:
+    """Set the language model's attention. A vision or audio tower keeps its own."""
+    has_towers = model.config.get_text_config() is not model.config
+    model.set_attn_implementation({"text_config": name} if has_towers else name)
+
+
+def _configured_windows(model: Model) -> list[int | None]:
+    """Each layer's sliding window, as Transformers' own masks have it."""
+    config = model.config.get_text_config()
+    window = getattr(config, "sliding_window", None)
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
 def _switch_and_try(model: Model) -> None:
@@ -180,21 +201,24 @@ def _switch_and_try(model: Model) -> None:
     others = upload(layout.paths[0] + layout.paths[2], model.device)
     alone = torch.cat([model(upload([rows[i]], model.device)).logits[0] for i in (0, 2)])
 
-    def attend(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-        calls.append((layer, k.shape, v.shape))
-        return layout(layer, q, k, v, scale)
+    def attend(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+        calls.append((layer, rule.window))
+        return layout(layer, q, k, v, rule)
 
-    def logits(positions: Tensor) -> Tensor:
-        inputs = one_row(model, layout.ids, positions, poison, attend)
+    def logits(ids: Tensor, positions: Tensor, soft: Tensor | None = None) -> Tensor:
+        inputs = one_row(model, ids, positions, soft, attend)
         return model(**inputs, logits_to_keep=others).logits[0]
 
-    model.set_attn_implementation("packed")
-    packed = logits(layout.positions)
-    layers, shapes = {call[0] for call in calls}, {call[1:] for call in calls}
-    is_regular = len(calls) == len(layers) == model.config.num_hidden_layers and len(shapes) == 1
-    if not is_regular or packed.shape != alone.shape or packed.isnan().any():
+    _set_attention(model, "packed")
+    poisoned = logits(layout.ids, layout.positions, poison)
+    windows, configured = dict(calls), _configured_windows(model)
+    is_regular = len(calls) == len(windows) == len(configured)  # one call a layer
+    if not is_regular or poisoned.shape != alone.shape or poisoned.isnan().any():
         raise NotImplementedError("the model mixes tokens outside standard attention")
-    if torch.equal(packed, logits(2 * layout.positions)):
+    if list(windows.values()) != configured:  # a window is too long for these rows to show it
+        raise NotImplementedError("the model does not tell its attention of its sliding window")
+    packed = logits(layout.ids.abs(), layout.positions)
+    if torch.equal(packed, logits(layout.ids.abs(), 2 * layout.positions)):
         raise NotImplementedError("the model takes no position_ids")
     if model.dtype == torch.float32 and (packed - alone).norm() > 1e-3 * alone.norm():
         raise NotImplementedError("packing changes the model's logits")
