@@ -32,6 +32,7 @@ from analysis.common.runs import Weights
 from data_prep import InputError, Task, bounded, say
 from ilora_core.cli import loading
 from ilora_core.data.splits import split_files, task_sources
+from ilora_core.model.plain import adapter_settings
 from ilora_core.run.finished import Finished
 from ilora_core.run.report import drawable
 
@@ -101,8 +102,14 @@ def check_has_paths(run: Finished, space: str) -> None:
         )
     if (run.learners[0] / "lora").is_dir():
         raise InputError(f"{run.folder} has a LoRA beside its prompts; give a run with only one")
-    if space == "product" and any("magnitude" in name for file in first for name in file):
-        raise InputError(f"{run.folder}: DoRA's update is no product; pass --space factor")
+    if space == "product" and (run.learners[0] / "adapter_config.json").exists():
+        settings = adapter_settings(run.learners[0])
+        if settings.get("use_dora") or settings.get("kasa_config") is not None:
+            cause = "the update of DoRA or KaSA is no product B·A"
+            raise InputError(f"{run.folder}: {cause}; pass --space factor")
+        if settings.get("target_parameters"):
+            cause = "it has LoRA on experts' weights, whose pairs are stacked in one matrix"
+            raise InputError(f"{run.folder}: {cause}; pass --space factor")
 
 
 def validation_tasks(run: Finished, args: argparse.Namespace, tasks: list[Task]) -> list[Task]:

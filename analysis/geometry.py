@@ -47,12 +47,13 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def weight_distance(before: Weights, after: Weights) -> float:
     """Eq. 7 and 8."""
-    return sum((after[n] - before[n]).double().square().sum().item() for n in before) ** 0.5
+    changes = (causal_lm.in_float64(after[name] - before[name]) for name in before)
+    return sum(change.square().sum().item() for change in changes) ** 0.5
 
 
 def moments(x: Tensor, y: Tensor) -> Tensor:
     """Zᵀ·Z for Z = [1, x, y]: all that CKA needs, as a sum over batches and processes."""
-    z = torch.cat([x.new_ones(len(x), 1), x, y], dim=1).double()
+    z = causal_lm.in_float64(torch.cat([x.new_ones(len(x), 1), x, y], dim=1))
     return z.T @ z
 
 

@@ -76,3 +76,16 @@ def test_a_run_without_two_learners_or_that_stage_is_refused(trained, tmp_path):
         geometry.main([str(trained("seq", *GRADED)), "--out", str(tmp_path)])
     with pytest.raises(InputError, match="--stage 4"):
         geometry.main([str(trained("ilora", *GRADED)), "--stage", "4", "--out", str(tmp_path)])
+
+
+def test_no_float64_is_made_on_a_device_that_may_lack_it():
+    class OnMac(torch.Tensor):
+        def double(self):
+            raise TypeError("MPS has no float64")
+
+        def cpu(self):
+            return self.as_subclass(torch.Tensor)
+
+    before, after = (torch.tensor([pair]).as_subclass(OnMac) for pair in ([1.0, 1.0], [4.0, 5.0]))
+    assert geometry.weight_distance({"w": before}, {"w": after}) == 5
+    assert geometry.moments(before, after)[0].tolist() == [1, 1, 1, 4, 5]

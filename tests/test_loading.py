@@ -1,11 +1,13 @@
 """Loading: precisions, 4 bits, encoder-decoders, LoRA's targets, and faulty models or adapters."""
 
 import copy
+import json
 import runpy
 import shutil
 from pathlib import Path
 from unittest import mock
 
+import peft
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -33,8 +35,11 @@ import causal_lm
 import data_prep
 import eval
 from data_prep import Example, InputError
+from ilora_core.model.adapters import check_base
 from ilora_core.model.checks import is_trained_token
 from ilora_core.model.loading import read_head
+from ilora_core.model.plain import is_plain_lora
+from ilora_core.run import base_model
 
 BATCH = [Example("", "", prompt_ids=(0, 70, 71, 72), answer_ids=(70, 1))]
 CHATML = (
@@ -261,13 +266,10 @@ def tokenizer_with(words):
     return tokenizer
 
 
-def test_a_token_with_no_embedding_is_refused_in_the_data_and_else_remarked_on(
-    flags, tmp_path, capsys
-):
+def test_a_token_with_no_embedding_is_refused_where_the_data_uses_it(flags, tmp_path):
     tokenizer_with(["reverse"]).save_pretrained(make_model("llama", tmp_path))
     tasks = tokenized_tasks(*flags, "--model", tmp_path)
     load(tmp_path, tasks=tasks[:2])
-    assert "has 265 tokens, and the model 264 embeddings" in capsys.readouterr().err
     with pytest.raises(InputError, match="more tokens than the model's 264 embeddings.*reverse"):
         load(tmp_path, tasks=tasks)
 
@@ -306,24 +308,65 @@ def test_an_adapter_of_another_base_is_refused_and_a_moved_base_is_not(tmp_path,
 
 
 def test_an_adapter_of_a_hub_model_needs_a_model_of_that_name(tiny_model, tmp_path):
-    model = stock(tiny_model)
-    model.name_or_path = "someone/Model-7B"
-    save_lora(model, tmp_path / "adapter")
-    with pytest.raises(InputError, match="name its folder Model-7B"):
-        load(tiny_model, "--init-adapter", tmp_path / "adapter")
+    save_lora(stock(tiny_model), tmp_path / "adapter")
+    path = tmp_path / "adapter/adapter_config.json"
+    named = {"base_model_name_or_path": "someone/Model-7B"}
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | named))
+    for other in (tiny_model, shutil.copytree(tiny_model, tmp_path / "Model-7B-Instruct")):
+        with pytest.raises(InputError, match="name its folder Model-7B"):
+            load(other, "--init-adapter", tmp_path / "adapter")
     named = shutil.copytree(tiny_model, tmp_path / "model-7b")
     assert isinstance(load(named, "--init-adapter", tmp_path / "adapter"), PeftModel)
 
 
-def test_a_randomised_pissa_adapter_is_remarked_on_and_loads_alike(tiny_model, tmp_path, capsys):
+def test_an_adapter_of_another_commit_is_refused_unless_the_weights_are_equal(
+    tiny_model, tmp_path, monkeypatch
+):
+    old, same, new = (digit * 40 for digit in "123")
+    folders = {old: tiny_model, same: tiny_model, new: make_model("llama", tmp_path / "new")}
+    monkeypatch.setattr(base_model, "local_folder", lambda _, commit=None: folders.get(commit))
+    config = {"base_model_name_or_path": "someone/model", "revision": old}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    check_base(tmp_path, "someone/model", same)
+    with pytest.raises(InputError, match=f"another commit .* pass --revision {old}"):
+        check_base(tmp_path, "someone/model", new)
+
+
+def test_a_copy_of_a_saved_adapter_knows_its_base_even_if_that_is_gone(tmp_path):
+    model = load(make_model("llama", tmp_path / "base"))
+    causal_lm.save_adapter(causal_lm.make_trainable(model, LoraConfig()), tmp_path / "adapter")
+    moved, given = (tmp_path / "base").rename(tmp_path / "moved"), tmp_path / "adapter"
+    assert isinstance(load(moved, "--init-adapter", given), PeftModel)
+    with pytest.raises(InputError, match="other is not the base model"):
+        load(make_model("llama", tmp_path / "other", speaks="a"), "--init-adapter", given)
+
+
+def test_a_randomised_pissa_adapter_is_refused_but_for_a_run_that_began_on_it(tiny_model, tmp_path):
     save_lora(stock(tiny_model), tmp_path, init_lora_weights="pissa_niter_1")
-    logits = []
+    args, logits = parse("--model", tiny_model, "--init-adapter", tmp_path), []
+    with pytest.raises(InputError, match="pissa_niter_1 .* convert it to plain LoRA"):
+        causal_lm.load_base_model(args, [])
+    args.reader = 2
     for seed in (1, 2):
         torch.manual_seed(seed)
-        logits.append(causal_lm.answer_logits(load(tiny_model, "--init-adapter", tmp_path), BATCH))
-    assert torch.equal(*logits) and "convert it to plain LoRA" in capsys.readouterr().err
-    with pytest.raises(InputError, match="convert it to plain LoRA.* for --quantize"):
-        load(tiny_model, "--init-adapter", tmp_path, "--quantize", "nf4")
+        logits.append(causal_lm.answer_logits(causal_lm.load_base_model(args, []), BATCH))
+    assert torch.equal(*logits)
+
+
+@pytest.mark.parametrize("kind", ["pissa", "KaSA"])
+def test_an_adapter_that_changes_the_base_is_known_for_that(kind, tiny_model, tmp_path):
+    options = {"init_lora_weights": kind}
+    if kind == "KaSA":
+        options = {"kasa_config": peft.KasaConfig()}
+    theirs = save_lora(stock(tiny_model), tmp_path, **options)
+    with theirs.disable_adapter():  # which is why scale 0 is not the base
+        assert abs(stock_loss(theirs, BATCH[0]) - stock_loss(stock(tiny_model), BATCH[0])) > 1e-3
+    ours = load(tiny_model, "--init-adapter", tmp_path)
+    torch.testing.assert_close(causal_lm.answer_loss(ours, BATCH), stock_loss(theirs, BATCH[0]))
+    assert not is_plain_lora(ours)
+    for flags in (["--quantize", "nf4"], ["--shard"]):
+        with pytest.raises(InputError, match=f"changes the base .{kind}.; leave out {flags[0]}"):
+            load(tiny_model, "--init-adapter", tmp_path, *flags)
 
 
 @pytest.mark.parametrize("options", [{"use_dora": True}, {"modules_to_save": ["lm_head"]}])
@@ -366,8 +409,8 @@ def test_smollm2s_end_of_turn_is_untrained_in_the_base_model_alone():
     ("case", "message"),
     [
         ("adapter-added-tokens", "Loading"),
-        ("adapter-wrong-base", ".its-real-base; check that --model"),
-        ("adapter-fast-pissa", "cannot be loaded the same way twice"),
+        ("adapter-wrong-base", "is not the base model .*its-real-base"),
+        ("adapter-fast-pissa", "convert it to plain LoRA"),
         ("unresized-vocabulary", "has more tokens than the model's 49152 embeddings"),
     ],
 )
@@ -378,7 +421,9 @@ def test_the_reported_faults_of_models_and_adapters(shared, case, message, tmp_p
     runpy.run_path(str(folder / "make.py"))
     flags = ["--data", folder, "--model", folder / ".model", "--max-answer-tokens", 4]
     if case.startswith("adapter"):
-        train("seq", tmp_path / "run", *flags, "--init-adapter", folder / ".adapter")
+        flags += ["--init-adapter", folder / ".adapter"]
+    if case == "adapter-added-tokens":
+        train("seq", tmp_path / "run", *flags)
         assert message in capsys.readouterr().err
     else:
         with pytest.raises(InputError, match=message):

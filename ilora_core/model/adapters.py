@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from peft import PeftModel, load_peft_weights
 
-from ilora_core.cli import InputError, loading, say
+from ilora_core.cli import InputError, loading
 from ilora_core.model.weights import Model, vocabulary_size
-from ilora_core.run.base_model import require_same_base
+from ilora_core.run.base_model import require_same_base, require_same_commit
 
 _FIX = "restore its files, or give the --model that it was trained on"
-# These ways to initialise LoRA take a part out of the base weights, again at every load.
-_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
-_NOT_REPEATABLE = ("pissa_niter", "corda", "lora_ga")  # by a random SVD, or from data
+# The other ways to initialise LoRA take a part out of the base weights, again at every load.
+_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+_NOT_REPEATABLE = ("pissa_niter", "corda", "astra", "lora_ga")  # by a random SVD, or from data
+BASE_DIGEST = "base_digest.txt"  # beside a saved adapter, so that a copy of it knows its base too
 _CONVERT = "convert it to plain LoRA (PEFT's path_initial_model_for_weight_conversion)"
 
 
@@ -32,36 +33,62 @@ def trains_base_weights(config: dict[str, Any]) -> bool:
     return bool(config.get("modules_to_save")) or config.get("bias", "none") != "none"
 
 
+def change_of_base(config: dict[str, Any]) -> str | None:
+    """The name of what changes the base weights as this LoRA is loaded, if anything does."""
+    if config.get("kasa_config") is not None:  # KaSA drops their smallest singular values
+        return "KaSA"
+    init = str(config.get("init_lora_weights", True)).lower()
+    return None if init in _KEEP_THE_BASE else init
+
+
 def check_adapter(folder: str | Path, is_quantized: bool, is_sharded: bool) -> None:
-    """Warn of an adapter that may not give what it was trained to, and refuse one that cannot."""
+    """Refuse an adapter that needs the base's whole weights, where those are packed or split."""
     config = read_adapter_config(folder)
-    init = str(config.get("init_lora_weights")).lower()
-    if (is_quantized or is_sharded) and init.startswith(_CHANGE_THE_BASE):
+    if (is_quantized or is_sharded) and (change := change_of_base(config)):
         flag = "--shard" if is_sharded else "--quantize"
-        raise InputError(f"the adapter {folder} changes the base ({init}); {_CONVERT} for {flag}")
+        raise InputError(f"the adapter {folder} changes the base ({change}); leave out {flag}")
     if is_sharded and (trains_base_weights(config) or config.get("use_dora")):
         parts = "DoRA, trained biases or modules_to_save"
         raise InputError(f"the adapter {folder} has {parts}; leave out --shard")
-    if init.startswith(_NOT_REPEATABLE):
-        say(
-            f"The adapter {folder} cannot be loaded the same way twice: {init} rebuilds the base "
-            f"weights, here from a fixed seed and not as in its training; {_CONVERT}"
-        )
 
 
-def check_base(folder: str | Path, base: str) -> None:
-    """Refuse an adapter that was trained on another model."""
+def check_repeatable(folder: str | Path) -> None:
+    """Refuse an adapter whose base weights cannot be rebuilt as they were in its training.
+
+    A run's own adapters were trained on the weights that `with_adapter` rebuilds, so they pass.
+    """
+    change = change_of_base(read_adapter_config(folder)) or ""
+    if change.startswith(_NOT_REPEATABLE) and not _run_config(folder):
+        cause = f"{change} changed the base weights in a way that loading cannot repeat"
+        raise InputError(f"the adapter {folder} would give wrong results: {cause}; {_CONVERT}")
+
+
+def _run_config(folder: str | Path) -> dict[str, Any]:
+    """The settings of the run that this adapter lies in. Empty if it lies in none."""
     for parent in Path(folder).resolve().parents:
         if parent.name == "adapters" and (parent.parent / "config.json").is_file():
-            run = json.loads((parent.parent / "config.json").read_bytes())
-            known = run["model"], run.get("revision"), run["digests"]["model"]
-            return require_same_base(f"the adapter {folder}", base, *known)
-    config = json.loads(Path(folder, "adapter_config.json").read_bytes())
-    if named := config.get("base_model_name_or_path"):
+            config = json.loads((parent.parent / "config.json").read_bytes())
+            return config if "digests" in config else {}  # else it is a model's own config.json
+    return {}
+
+
+def check_base(folder: str | Path, base: str, revision: str | None) -> None:
+    """Refuse an adapter that was trained on another model, or on another commit of this one."""
+    if run := _run_config(folder):
+        named, commit, digest = run["model"], run.get("revision"), run["digests"]["model"]
+    else:
+        config = json.loads(Path(folder, "adapter_config.json").read_bytes())
+        named, commit = config.get("base_model_name_or_path"), config.get("revision")
+        if not named:
+            return
         # A relative path was written from some folder above the adapter.
         places = [parent / named for parent in Path(folder).resolve().parents]
         named = next((str(place) for place in places if place.is_dir()), named)
-        require_same_base(f"the adapter {folder}", base, named, config.get("revision"))
+        path = Path(folder, BASE_DIGEST)
+        digest = path.read_text(encoding="utf-8").strip() if path.is_file() else None
+    require_same_base(f"the adapter {folder}", base, named, commit, digest)
+    if base == named:
+        require_same_commit(f"the adapter {folder}", base, revision, commit)
 
 
 def saved_embedding_rows(model: Model, folder: str | Path) -> int | None:

@@ -47,7 +47,9 @@ def load_model(
     trains_base = setup.trains_all_weights
     if adapter:
         adapters.check_adapter(adapter, bool(setup.quantize), setup.shard)
-        adapters.check_base(adapter, name)
+        adapters.check_base(adapter, name, setup.revision)
+        if setup.as_published:
+            adapters.check_repeatable(adapter)
         trains_base = adapters.trains_base_weights(adapters.read_adapter_config(adapter))
     dtype = "float32" if trains_base else setup.dtype  # small updates would round away in 16 bits
     is_mixed = dtype != setup.dtype and setup.mixed_precision
@@ -117,16 +119,17 @@ def read_weights(
     With `nf4` the layers' weights are held in 4 bits, and computed with in that type.
     """
     transformers.logging.disable_progress_bar()
-    auto_class = _auto_class(load_config(name, revision))
+    config = load_config(name, revision)
     if nf4:
         options["quantization_config"] = _nf4_config(getattr(torch, nf4))
     with loading(f"--model {name}"):
-        model, report = auto_class.from_pretrained(
+        model, report = _auto_class(config).from_pretrained(
             name,
+            config=config,
             revision=revision,
             dtype=getattr(torch, dtype),
             trust_remote_code=False,
-            use_kernels=False,  # else, on CUDA, it downloads code from the Hub and runs it
+            use_kernels=False,
             output_loading_info=True,
             **options,
         )

@@ -10,13 +10,17 @@ import torch
 from peft import LoraConfig, PeftModel
 from peft.helpers import rescale_adapter_scale
 from torch import Tensor
-from transformers import (
-    GenerationConfig,
-)
+from transformers import GenerationConfig
 
 from ilora_core.cli import loading
 from ilora_core.data.examples import Example
-from ilora_core.model.adapters import check_adapter, check_base, with_adapter
+from ilora_core.model.adapters import (
+    change_of_base,
+    check_adapter,
+    check_base,
+    check_repeatable,
+    with_adapter,
+)
 from ilora_core.model.loading import read_weights
 from ilora_core.model.weights import Model
 
@@ -48,13 +52,15 @@ def load_plain(
     With `nf4` its weights are rounded to 4 bits and back, as a --quantize run met them.
     """
     if adapter:
-        check_base(adapter, name)
+        check_base(adapter, name, revision)
+    if adapter and is_lora(adapter):
+        check_adapter(adapter, is_quantized=nf4, is_sharded=False)
+        check_repeatable(adapter)
     model = read_weights(name, revision, dtype, dtype if nf4 else None, device_map=device)
     if getattr(model, "is_quantized", False):  # no update can be added to packed weights
         with loading(f"--model {name}"):
             model = model.dequantize(getattr(torch, dtype))
     if adapter and is_lora(adapter):
-        check_adapter(adapter, is_quantized=nf4, is_sharded=False)
         model = with_adapter(model, adapter)
     elif adapter:
         fix = "give the --model that it was trained on"
@@ -93,8 +99,7 @@ def is_plain_lora(model: Model) -> bool:
     if not isinstance(config, LoraConfig) or config.alora_invocation_tokens:
         return False
     trains_more = config.use_dora or config.modules_to_save or config.trainable_token_indices
-    # PiSSA, OLoRA and their like take the first B·A out of the base's weights.
-    keeps_base = config.init_lora_weights in (True, False, "gaussian", "eva", "orthogonal")
+    keeps_base = not change_of_base(vars(config)) and not config.layer_replication
     return keeps_base and config.bias == "none" and not trains_more
 
 

@@ -11,10 +11,12 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from ilora_core.cli import loading
+from ilora_core.model.adapters import BASE_DIGEST
 from ilora_core.model.learners import AdapterPool, Learner, PromptPool, TaskAdapters
 from ilora_core.model.tokenizer import adapter_tokenizer
 from ilora_core.model.weights import Model, flatten_trainable, task_type, weights_swapped
 from ilora_core.run import processes
+from ilora_core.run.base_model import model_digest
 
 _WEIGHTS = "adapter_model.safetensors"
 
@@ -32,6 +34,8 @@ def save_adapter(model: Model, folder: Path) -> None:
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
+    if Path(model.name_or_path).is_dir():
+        (folder / BASE_DIGEST).write_text(model_digest(model.name_or_path) + "\n", encoding="utf-8")
     path = folder / "adapter_config.json"
     config = json.loads(path.read_text(encoding="utf-8"))
     config["revision"] = getattr(model, "revision", None)

@@ -17,3 +17,4 @@ class Setup:
     gradient_checkpointing: bool = False
     trains_all_weights: bool = False  # and not a LoRA beside frozen ones
     mixed_precision: bool = True  # weights that train are float32, yet the passes are in `dtype`
+    as_published: bool = True  # False for a run from before towers and experts were told apart

@@ -1,12 +1,11 @@
 """Load a model's tokenizer, with the token that ends an answer as its `eos_token`."""
 
-import math
 from pathlib import Path
 
 import transformers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
-from ilora_core.cli import InputError, loading, say
+from ilora_core.cli import InputError, loading
 
 
 def load_config(name: str, revision: str | None) -> PreTrainedConfig:
@@ -14,6 +13,12 @@ def load_config(name: str, revision: str | None) -> PreTrainedConfig:
     transformers.logging.set_verbosity_error()
     with loading(f"--model {name}"):
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+    # A config may name kernels, such as flash_attention_2, which would be fetched from the Hub.
+    config._attn_implementation = config._experts_implementation = None
+    # These formats need such kernels too, and have no gradient, so their weights are unpacked.
+    quantization = getattr(config, "quantization_config", None) or {}
+    if quantization.get("quant_method") in ("fp8", "mxfp4"):
+        quantization["dequantize"] = True
     kind = type(config)
     if config.is_encoder_decoder:
         writes_text = kind in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
@@ -36,10 +41,6 @@ def load_tokenizer(
     own = adapter_tokenizer(adapter)
     if own is not None and len(own) > len(tokenizer):
         tokenizer = own
-    elif len(tokenizer) > getattr(config.get_text_config(), "vocab_size", math.inf):
-        # Published models do so too, with tokens that text never holds; `check_tokens` sees to it.
-        sizes = f"{len(tokenizer)} tokens, and the model {config.get_text_config().vocab_size}"
-        say(f"The tokenizer of {name} has {sizes} embeddings; the data must not use the rest")
     if tokenizer.eos_token_id is None or not tokenizer.encode("a", add_special_tokens=False):
         fix = "save its tokenizer in the same folder, with an eos_token"
         raise InputError(f"--model {name} has no usable tokenizer; {fix}")

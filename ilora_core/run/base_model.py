@@ -69,13 +69,29 @@ def require_same_base(
     elif model == trained_on:
         is_same = True
     elif folder and original:
-        weights = [model_digest(str(f), "*.safetensors *model*.bin") for f in (folder, original)]
-        is_same = weights[0] == weights[1]
+        is_same = _has_same_weights(folder, original)
     elif "/" in trained_on and _is_hub_name(trained_on):  # only its name is at hand
-        is_same = Path(trained_on).name.lower() in model.lower()
+        name = Path(trained_on).name.lower()  # the whole of it: Model-7B-Instruct is another model
+        is_same = Path(model).name.lower() == name or f"--{name}/snapshots/" in model.lower()
         fix += f"; if this is a copy of it, name its folder {Path(trained_on).name}"
-    else:
+    else:  # an adapter from elsewhere records nothing that could tell a moved base from another
         say(f"{what} was trained on {trained_on}, which is gone; taking {model} for that model")
         is_same = True
     if not is_same:
         raise InputError(f"--model {model} is not the base model that {what} was trained on; {fix}")
+
+
+def require_same_commit(what: str, model: str, commit: str | None, trained_on: str | None) -> None:
+    """Refuse another commit of a Hub model, unless both are downloaded and have equal weights."""
+    are_commits = all(re.fullmatch("[0-9a-f]{40}", name or "") for name in (commit, trained_on))
+    if not are_commits or commit == trained_on:
+        return
+    folder, original = local_folder(model, commit), local_folder(model, trained_on)
+    if not (folder and original and _has_same_weights(folder, original)):
+        cause = f"{what} was trained on another commit of {model}"
+        raise InputError(f"{cause}; pass --revision {trained_on}")
+
+
+def _has_same_weights(folder: Path, other: Path) -> bool:
+    first, second = (model_digest(str(f), "*.safetensors *model*.bin") for f in (folder, other))
+    return first == second
