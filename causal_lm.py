@@ -3,7 +3,8 @@
 The model is causal, like Llama, or an encoder-decoder, like T5. A script loads it, adds LoRA, and
 sees the trainable weights as one vector θ. The code is in ilora_core/model/; in reading order:
 
-    weights.py     θ and its gradient    lora_targets, flatten_trainable, weights_swapped
+    targets.py     where LoRA goes       lora_targets
+    weights.py     θ and its gradient    make_trainable, flatten_trainable, weights_swapped
     forward.py     a micro-batch's pass  answer_loss, answer_logits, hidden_states
     learners.py    what gets scored      Learner, soft prompts, pools
     saving.py      learners as folders   save_adapter
@@ -85,10 +86,10 @@ from ilora_core.model.saving import (
     save_task_adapters,
 )
 from ilora_core.model.setup import Setup
+from ilora_core.model.targets import lora_targets
 from ilora_core.model.weights import (
     Model,
     flatten_trainable,
-    lora_targets,
     make_trainable,
     weights_swapped,
 )
@@ -140,8 +141,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--lora-targets",
         nargs="+",
         metavar="NAME",
-        help="the layers that get LoRA (default: all-linear; in the demo and the presets, the "
-        "query and value weights, which are q_proj v_proj in a Llama)",
+        help="the layers that get a LoRA adapter: their names, all-linear, or query-value for the "
+        "attention's query and value weights (default: all-linear; in the demo and the presets, "
+        "query-value)",
     )
     add("--lr", type=bounded(float, 0), help="AdamW's peak rate (default: by the model's width)")
     add("--warmup", type=bounded(float, 0, 1), default=0.2, help="share of each task's steps")
@@ -162,6 +164,7 @@ def model_setup(args: argparse.Namespace) -> Setup:
         args.gradient_checkpointing,
         trains_all_weights=args.lora_rank == 0,
         mixed_precision=args.mixed_precision,
+        as_published=args.reader >= 3,
     )
 
 
@@ -170,9 +173,10 @@ def load_tokenizer(args: argparse.Namespace, folder: Path | None = None) -> PreT
     if args.revision is None:  # so that every later load gets the same weights
         choose(vars(args), revision=gather(hub_commit(args.model))[0])
     if args.chat_template is None:
-        choose(vars(args), chat_template=defaults.is_chat_model(args.model, args.revision))
+        is_chat = defaults.is_chat_model(args.model, args.revision, folder or args.init_adapter)
+        choose(vars(args), chat_template=is_chat)
     tokenizer = ilora_core.model.tokenizer.load_tokenizer(
-        args.model, args.revision, args.chat_template, folder or args.init_adapter
+        args.model, args.revision, args.chat_template, folder or args.init_adapter, args.reader >= 3
     )
     if not (args.max_prompt_tokens and args.max_answer_tokens):  # `tokenize` chooses them within it
         tokenizer.model_max_length = min(gather(defaults.longest_example(model_setup(args))))

@@ -1,13 +1,14 @@
 """Merge a run's last learner into its base model, and write one folder that needs no PEFT.
 
 The merge is in float32, on the CPU. The folder is read back and checked against the adapter before
-it takes its name. It holds the tokenizer, the chat template and the end tokens.
+it takes its name. It is the base model with new weights, with the same class, tokenizer, processor
+and generation settings. Its README.md says what it was tuned on.
 
     python export.py RUN --out DIR
     python export.py RUN --out DIR --scale 0.5 --dtype bfloat16
     python export.py RUN/adapters/1-TASK --out DIR          an earlier stage, or any PEFT adapter
 
-docs/one-data-set.md shows the whole path: train, check, export.
+docs/one-data-set.md shows the whole path, and docs/models.md the way on to llama.cpp.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from peft import PeftModel
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 import causal_lm
 import data_prep
@@ -28,7 +29,12 @@ from ilora_core.cli import show
 from ilora_core.data.encoding import encode
 from ilora_core.files import new_folder
 from ilora_core.model import plain
+from ilora_core.model.base_files import base_folder, copy_side_files, unused_weights
+from ilora_core.model.saving import save_model
 from ilora_core.model.tokenizer import load_tokenizer
+from ilora_core.model.towers import has_towers
+from ilora_core.model.weights import end_tokens, unwrapped
+from ilora_core.run.card import model_card
 from ilora_core.run.finished import read_finished
 from ilora_core.run.processes import rank
 from ilora_core.run.storage import write_atomically
@@ -61,8 +67,9 @@ def _read_source(given: argparse.Namespace) -> tuple[argparse.Namespace, Path]:
         model = given.model or settings.get("base_model_name_or_path")
         if not model:
             raise InputError(f"{given.run} does not name its base model; pass --model")
-        flags = {"model": model, "dtype": given.dtype or "float32", "chat_template": False}
+        flags = {"model": model, "dtype": given.dtype or "float32"}
         flags["revision"] = None if given.model else settings.get("revision")
+        flags["chat_template"] = (path / "chat_template.jinja").is_file()
         return argparse.Namespace(**flags, quantize=None), path
     run = read_finished(given.run)
     if not run.learners:
@@ -123,6 +130,7 @@ def _merged(model: causal_lm.Model) -> causal_lm.Model:
         raise InputError(f"PEFT cannot merge this adapter: {error}; load it with PEFT") from None
     if not model.get_input_embeddings().weight.equal(model.get_output_embeddings().weight):
         model.config.tie_word_embeddings = False
+        model.config.get_text_config().tie_word_embeddings = False
     return model
 
 
@@ -145,21 +153,35 @@ def _write_model(
     else:
         model = plain.load_plain(str(learner), None, "float32", _CPU)
         if scale != 1:
-            base = dict(
-                plain.load_plain(args.model, args.revision, "float32", _CPU).named_parameters()
-            )
+            whole = has_towers(unwrapped(model))  # an older run may have been saved without them
+            start = plain.load_plain(args.model, args.revision, "float32", _CPU, as_published=whole)
+            base = dict(start.named_parameters())
     with plain.scaled(model, scale, base):
         expected = _log_probabilities(model, probes)
         model = _merged(model).to(getattr(torch, args.dtype))
-        # The token that answers were trained to end with comes first, then the base's own.
-        own = model.generation_config.eos_token_id
-        ends = [tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
-        ends = [end for end in dict.fromkeys(ends) if end is not None]
-        model.generation_config = plain.greedy_settings(model, ends)
-        model.config.eos_token_id = ends[0]
-        model.save_pretrained(str(folder))
-    tokenizer.save_pretrained(folder)
+        _save_like_the_base(unwrapped(model), tokenizer, args, folder)
     return expected
+
+
+def _save_like_the_base(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    args: argparse.Namespace,
+    folder: Path,
+) -> None:
+    """Write the weights with the base's other files. They change only where the tuning needs it."""
+    original = load_tokenizer(args.model, args.revision, chat_template=False)
+    is_same = original.get_vocab() == tokenizer.get_vocab()
+    is_same &= original.chat_template == tokenizer.chat_template
+    if tokenizer.eos_token_id not in end_tokens(model, original.eos_token_id):
+        is_same = False  # answers were trained to end with a token at which the base goes on
+        model.config.get_text_config().eos_token_id = tokenizer.eos_token_id
+    own = model.generation_config.eos_token_id
+    if tokenizer.eos_token_id not in (own if isinstance(own, list) else [own]):
+        model.generation_config.eos_token_id = end_tokens(model, tokenizer.eos_token_id)
+    weights = model.state_dict() | unused_weights(model, args.model, args.revision)
+    save_model(model, folder, weights)
+    copy_side_files(base_folder(args.model, args.revision), folder, None if is_same else tokenizer)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -170,10 +192,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
     tokenizer = load_tokenizer(args.model, args.revision, args.chat_template, learner)
     probes = _probes(given.run, tokenizer, args.chat_template)
+    card = model_card(given.out.resolve().name, args.model, args.revision, learner, given.scale)
 
     def write_and_check(folder: Path) -> None:
         data_prep.say(f"Merging {learner} into {args.model}")
         expected = _write_model(folder, args, learner, given.scale, tokenizer, probes)
+        (folder / "README.md").write_text(card, encoding="utf-8")
         found = _log_probabilities(plain.load_plain(str(folder), None, "float32", _CPU), probes)
         kl = F.kl_div(found, expected, reduction="batchmean", log_target=True).item()
         if not kl <= _TOLERANCES[args.dtype]:

@@ -89,7 +89,6 @@ def stock(tokenizer, turns, **options):
     [
         ("plain", ["Yes.</s>Some.</s>No.</s>"]),
         ("no line break", ["Yes.</s>Some.</s>No.</s>"]),
-        ("opens a think block", ["Yes.</s>Some.</s>No.</s>"]),
         ("thinks", [f"<think></think>{text}</s>" for text in ("No.", "Some.", "Yes.")]),
         ("channels", [f"<|channel|>final<|text|>{text}</s>" for text in ("No.", "Some.", "Yes.")]),
     ],
@@ -117,6 +116,57 @@ def test_any_chat_gives_the_templates_tokens_and_a_prompt_blind_to_the_answer(to
     answers = [turn["content"].lstrip("\n") for turn in chat[1::2]]
     trained = trained_text(task.train[0], tokenizer).split("</s>")[:-1]
     assert [text.lstrip("\n") for text in trained] == answers
+
+
+CLOSED_CUE = "<|channel|>thought\n<|end|>"
+THOUGHTS = (
+    "<|turn|>{{ m.role }}\n{% if m.reasoning_content %}<|channel|>thought\n"
+    "{{ m.reasoning_content }}<|end|>{% endif %}{{ m.content }}</s>"
+)
+# As Qwen3.5's: the last turn always has a block, and an empty one holds two line breaks.
+ALWAYS = (
+    "<|turn|>{{ m.role }}\n{% if m.role == 'assistant' and loop.last %}"
+    "<think>\n{{ m.reasoning_content }}\n</think>{% endif %}{{ m.content }}</s>"
+)
+
+
+@pytest.mark.parametrize(
+    ("turn", "cue", "reasoning", "trained"),
+    [
+        (THOUGHTS, CLOSED_CUE, "", "No.</s>"),
+        (THOUGHTS, CLOSED_CUE, "Hm.", "<|channel|>thought\nHm.<|end|>No.</s>"),
+        (THOUGHTS, "<|channel|>thought\n", "", "<|end|>No.</s>"),
+        (THOUGHTS, "<|channel|>thought\n", "Hm.", "Hm.<|end|>No.</s>"),
+        (PLAIN, "<think>\n", "", "</think>No.</s>"),
+        (PLAIN, "<think>\n\n</think>\n\n", "", "No.</s>"),
+        (ALWAYS, "<think>\n", "", "\n</think>No.</s>"),
+        (ALWAYS, "<think>\n\n</think>", "Hm.", "<think>\nHm.\n</think>No.</s>"),
+    ],
+)
+def test_an_answer_follows_exactly_the_prompt_for_generation(
+    tokenized, turn, cue, reasoning, trained
+):
+    tokenizer, chat = templated(each_turn(turn) + ASK.replace("\n", f"\n{cue}")), messages(CHAT)
+    chat[-1]["reasoning_content"] = reasoning
+    task = tokenized({"messages": chat}, tokenizer)
+    for example, length in zip(task.train, (6, 4, 2), strict=True):
+        assert example.prompt_ids == stock(tokenizer, chat[:length], add_generation_prompt=True)
+    assert task.test[0].ids == task.train[0].ids
+    assert trained_text(task.train[0], tokenizer) == trained
+
+
+def test_an_older_run_keeps_the_tokens_of_the_whole_chat(tokenized):
+    tokenizer, chat = templated(TEMPLATES["opens a think block"]), messages(CHAT)
+    tokenizer.as_published = False
+    (example,) = tokenized({"messages": chat}, tokenizer).train
+    assert example.ids == stock(tokenizer, chat)
+
+
+def test_a_template_that_takes_only_parts_gets_the_text_as_one(tokenized):
+    text = "{% for part in m.content %}{{ part.text }}{% endfor %}"
+    tokenizer = templated(TEMPLATES["plain"].replace("{{ m.content }}", text))
+    (example,) = tokenized({"messages": messages(CHAT)}, tokenizer).train
+    assert example.ids == stock(templated(TEMPLATES["plain"]), messages(CHAT))
 
 
 def test_without_a_template_the_answers_of_a_chat_are_trained_too(tokenized):

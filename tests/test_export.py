@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 import torch
+from huggingface_hub import ModelCard
 from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
 from support import (
     GRADED,
@@ -12,6 +13,7 @@ from support import (
     make_model,
     make_tokenizer,
     predictions,
+    results,
     run_script,
     stock_text,
     tokenized_tasks,
@@ -75,7 +77,7 @@ def test_a_chat_keeps_its_template_and_stops_where_it_was_trained_to(trained, tm
     tokenizer.add_special_tokens({"additional_special_tokens": ["<end>"]})
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(base)
-    sampling = {"do_sample": True, "repetition_penalty": 9.0, "eos_token_id": 1}
+    sampling = {"do_sample": True, "top_k": 1, "eos_token_id": 1}
     (base / "generation_config.json").write_text(json.dumps(sampling))
     run = trained("seq", "--model", base, "--chat-template", "--lr", 0.02)
     model, tokenizer = (
@@ -91,6 +93,66 @@ def test_a_chat_keeps_its_template_and_stops_where_it_was_trained_to(trained, tm
         )
         ids = model.generate(**inputs, max_new_tokens=6)[0, inputs["input_ids"].shape[1] :]
         assert tokenizer.decode(ids, skip_special_tokens=True).strip() == row["prediction"]
+
+
+@pytest.mark.parametrize("rank", [(), ("--lora-rank", 0, "--lr", 0.002)])
+def test_the_bases_other_files_are_kept_and_no_second_copy_of_its_weights(
+    trained, tiny_model, rank, tmp_path
+):
+    base = shutil.copytree(tiny_model, tmp_path / "base")
+    settings = {"temperature": 0.6, "repetition_penalty": 1.1, "eos_token_id": [5, 1]}
+    (base / "generation_config.json").write_text(json.dumps(settings))  # save_pretrained refuses it
+    kept = ["preprocessor_config.json", "processor_config.json", "LICENSE", "tokenizer.model"]
+    for name in [*kept, "model.onnx", "consolidated.pth"]:
+        (base / name).write_text(json.dumps({"of": name}))
+    exported(trained("seq", "--model", base, "--tasks", "copy", *rank), tmp_path / "out")
+    old, new = file_bytes(base), file_bytes(tmp_path / "out")
+    assert old.keys() - new.keys() == {"model.onnx", "consolidated.pth"}
+    assert all(
+        old[name] == new[name] for name in [*kept, "tokenizer.json", "tokenizer_config.json"]
+    )
+    assert json.loads(new["generation_config.json"]).items() >= settings.items()
+
+
+@pytest.mark.parametrize("has_tokenizer", [True, False])
+def test_an_adapters_template_is_trained_with_and_exported(
+    has_tokenizer, trained, flags, tiny_model, tmp_path
+):
+    base, tokenizer = shutil.copytree(tiny_model, tmp_path / "base"), make_tokenizer()
+    (base / "chat_template.json").write_text('{"chat_template": "a processor would prefer this"}')
+    (base / "chat_template.jinja").write_text(TEMPLATE.replace("<end>", "</s>"))
+    adapter, template = tmp_path / "adapter", TEMPLATE.replace("<end>", "!</s>")
+    get_peft_model(AutoModelForCausalLM.from_pretrained(base), LoraConfig()).save_pretrained(
+        adapter
+    )
+    if has_tokenizer:
+        tokenizer.save_pretrained(adapter)
+    (adapter / "chat_template.jinja").write_text(template)
+    words = ["--model", base, "--init-adapter", adapter, "--chat-template", "--tasks", "copy"]
+    example = tokenized_tasks(*flags, *words)[0].train[0]
+    assert tokenizer.decode(example.prompt_ids).endswith("!</s><s>assistant:")
+    for source in (adapter, trained("seq", *words)):
+        exported(source, out := tmp_path / f"from-{source.name}")
+        assert AutoTokenizer.from_pretrained(out).chat_template == template
+        assert not (out / "chat_template.json").exists()
+
+
+def test_the_card_names_the_base_the_data_and_the_verdict_as_text(trained, tiny_model, tmp_path):
+    run = shutil.copytree(trained("seq", *GRADED), tmp_path / "run")
+    system = "Answer in\n```json\n# <b>only</b>"
+    added = {"verdict": ["It learned *my_data* <well>.", "It kept | all."], "system": system}
+    (run / "results.json").write_text(json.dumps(results(run) | added))
+
+    def card(source, *extra):
+        exported(source, out := tmp_path / str(len(list(tmp_path.iterdir()))), *extra)
+        return ModelCard.load(out / "README.md").text
+
+    text = card(run)
+    assert f" {tiny_model.name} " in text and str(tiny_model) not in text
+    assert "copy, count, reverse" in text and f"\n````text\n{system}\n````\n" in text
+    assert r"It learned \*my_data\* \<well>. It kept \| all." in text
+    earlier, scaled = card(run / "adapters/2-count"), card(run, "--scale", 0.5)
+    assert "copy, count " in earlier and "0.5 times" in scaled and "It kept" not in earlier + scaled
 
 
 @pytest.mark.parametrize("rank", [(), ("--lora-rank", 0, "--lr", 0.002)])

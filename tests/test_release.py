@@ -153,7 +153,7 @@ def assert_close(ours, theirs):
         assert ours == theirs
 
 
-def assert_same_run(ours, theirs):
+def assert_same_run(ours, theirs, is_new_run=False):
     assert_close(results(ours) | {"format": 1}, results(theirs))
     assert_close(predictions(ours), predictions(theirs))
     logs = [path.relative_to(theirs) for path in theirs.rglob("log.jsonl")]
@@ -162,12 +162,14 @@ def assert_same_run(ours, theirs):
         lines = [{key: line[key] for key in keys} for line in read_lines(theirs / path)]
         assert_close(read_lines(ours / path), lines)
     assert logs
-    assert_same_weights(ours, theirs)
+    assert_same_weights(ours, theirs, is_new_run)
 
 
-def assert_same_weights(ours, theirs):
+def assert_same_weights(ours, theirs, is_new_run=False):
     for path in theirs.rglob("*.safetensors"):
         their_weights, our_weights = load_file(path), load_file(ours / path.relative_to(theirs))
+        if is_new_run:  # it loads a model's towers too, so the language model's names are longer
+            our_weights = {n.replace(".language_model.", "."): w for n, w in our_weights.items()}
         assert our_weights.keys() == their_weights.keys()
         gaps = torch.cat([(our_weights[n] - w).abs().flatten() for n, w in their_weights.items()])
         # Where a gradient is nearly zero, Adam turns its rounding into a whole step.
@@ -218,6 +220,23 @@ def test_a_finished_run_exports_the_weights_that_it_did(stored, case, tmp_path):
     assert_same_weights(tmp_path, stored / case)
 
 
+def test_an_adapter_stored_without_the_tower_starts_a_run_and_exports_with_it(stored, tmp_path):
+    run = stored / "bab7cce/finished/vision-tower"
+    name, argv = command(run, tmp_path / "new")
+    script(name).main(
+        [*argv, "--init-adapter", str(run / "adapters/2-count"), "--tasks", "count:edit"]
+    )
+    assert_close(predictions(tmp_path / "new")["0-count.jsonl"], predictions(run)["2-count.jsonl"])
+    export.main([str(run), "--out", str(tmp_path / "model")])
+    old, new = (
+        load_file(f / "model.safetensors") for f in (stored / "bab7cce/qwen", tmp_path / "model")
+    )
+    assert {key.split(".")[-2] for key in old if not old[key].equal(new[key])} == {
+        "q_proj",
+        "v_proj",
+    }
+
+
 @pytest.mark.parametrize("release", RELEASES)
 def test_stored_runs_compare_as_they_did(stored, release, tmp_path):
     theirs = json.loads((stored / release / "compared/compare.json").read_bytes())
@@ -248,4 +267,4 @@ ON_DEFAULTS = ("chats", "no-template", "workbook", "bert-photos", "patience")
 def test_a_copy_of_a_released_script_gives_its_run_on_todays_shared_code(stored, case, tmp_path):
     name, argv = command(stored / case, tmp_path)
     runpy.run_path(str(stored / "bab7cce/scripts" / f"{name}.py"))["main"](argv)
-    assert_same_run(tmp_path, stored / case)
+    assert_same_run(tmp_path, stored / case, is_new_run=True)

@@ -8,8 +8,10 @@ from transformers import PreTrainedTokenizerBase
 
 import causal_lm
 from data_prep import Example
+from ilora_core.data.template import reply_reader
 from ilora_core.model.decoding import Settled
 from ilora_core.model.plain import greedy_settings
+from ilora_core.model.weights import end_tokens
 
 
 class PlainLearner(causal_lm.Learner):
@@ -24,7 +26,8 @@ class PlainLearner(causal_lm.Learner):
         """One example at a time, by PEFT's own `generate`."""
         model: Any = self.model  # PEFT passes `generate` on by name, which no type shows
         bare = model.get_base_model()
-        bare.generation_config = greedy_settings(bare, [tokenizer.eos_token_id])
+        bare.generation_config = greedy_settings(bare, end_tokens(bare, tokenizer.eos_token_id))
+        replies = reply_reader(tokenizer, bare.generation_config.eos_token_id)
         for i, example in enumerate(examples):
             ids = torch.tensor([example.prompt_ids]).to(model.device)
             mask = torch.ones_like(ids)
@@ -32,6 +35,6 @@ class PlainLearner(causal_lm.Learner):
                 input_ids=ids, attention_mask=mask, max_new_tokens=limit
             ).tolist()
             answer = output[1:] if model.config.is_encoder_decoder else output[ids.shape[1] :]
-            text = str(tokenizer.decode(answer, skip_special_tokens=True))
+            text = replies.text(answer, replies.is_thinking(example.prompt_ids))
             part = settled(text) if settled else None
             yield i, (text if part is None else part).strip()

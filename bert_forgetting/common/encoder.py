@@ -117,6 +117,7 @@ def _pretrained(auto_class: Any, name: str, revision: str | None) -> tuple[Model
         dtype=torch.float32,
         trust_remote_code=False,
         use_kernels=False,  # on CUDA, Transformers would download and run code from the Hub
+        attn_implementation=None,  # one that the config names may be such a download too
         output_loading_info=True,
     )
     return model, set(report["missing_keys"])

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ilora_core.data.encoding import Encoder, Located, encode, start_tokens
 from ilora_core.data.examples import Example
-from ilora_core.data.template import ChatTemplate
+from ilora_core.data.reasoning import Replies, with_think_tags
+from ilora_core.data.template import ChatTemplate, reasoning_marks
 from ilora_core.data.turns import Chat, chat_of, example_of, plain_prompt, role_lines, spelled_out
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ class Formatter:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, chat_template: bool) -> None:
         self.tokenizer = tokenizer
         self.template = ChatTemplate(tokenizer) if chat_template else None
+        self.marks = reasoning_marks(tokenizer)
         self.encoder = Encoder(tokenizer, reads_control_tokens=chat_template)
         self.is_encoder_decoder = getattr(tokenizer, "is_encoder_decoder", False)
         self.end = tokenizer.eos_token_id
@@ -49,10 +51,15 @@ class Formatter:
             chunk = examples[first : first + 256]
             pairs = self._pairs([example for example in chunk if not self._is_chat(example)])
             for example in chunk:
-                if self._is_chat(example):
-                    yield from self._chat_passes(example, limit, purpose)
-                else:
-                    yield next(pairs)
+                is_chat = self._is_chat(example)
+                for one in self._chat_passes(example, limit, purpose) if is_chat else [next(pairs)]:
+                    yield self._as_scored(one) if purpose == "score" else one
+
+    def _as_scored(self, one: Pass) -> Pass:
+        """With any reasoning in the right answers marked as it is in a prediction."""
+        answer = with_think_tags(one.example.answer, self.marks)
+        references = tuple(with_think_tags(text, self.marks) for text in one.example.references)
+        return one._replace(example=replace(one.example, answer=answer, references=references))
 
     def _is_chat(self, example: Example) -> bool:
         return self.template is not None or _has_earlier_answer(example)
@@ -90,7 +97,7 @@ class Formatter:
             last, located = self._last_turn(example, chat, is_apart)
         last = last._replace(whole_prompt=whole_prompt)
         if self.template and "tool_calls" in chat.messages[-1]:  # scored in the template's spelling
-            spelling = str(self.tokenizer.decode(last.answer, skip_special_tokens=True)).strip()
+            spelling = Replies(self.tokenizer, self.marks, [self.end]).text(last.answer).strip()
             last = last._replace(example=replace(example, answer=spelling))
 
         parts = _earlier_answers(chat) if purpose == "all" else []

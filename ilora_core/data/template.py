@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import datetime
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ilora_core.cli import InputError
 from ilora_core.data.encoding import BREAK, control_tokens, shared_length
+from ilora_core.data.reasoning import Marks, Replies, left_open, marks_of
 from ilora_core.data.turns import (
     Chat,
     Message,
@@ -45,10 +47,16 @@ class ChatTemplate:
         self.controls = control_tokens(tokenizer)
         self.control = re.compile("|".join(map(re.escape, self.controls)) or "(?!)")
         self.spelled: dict[str, None] = {}  # the parts of chats that it has no place for
+        # The template of a model that sees may take a turn's content only as a list of parts.
+        self.takes_parts = False
+        self.takes_parts = not self._shows_role([turn("user", "a")], "user")
 
     def render(self, chat: Chat, add_generation_prompt: bool = False) -> str:
         tools = chat.tools or None
         messages = [_for_template(message) for message in chat.messages]
+        first = next((m for m in messages if m["role"] == "user"), messages[0])["content"]
+        if self.takes_parts:
+            messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
         try:
             source = self.tokenizer.get_chat_template(tools=tools)
             text = self.tokenizer.apply_chat_template(
@@ -59,7 +67,6 @@ class ChatTemplate:
                 tokenize=False,
             )
         except Exception as error:  # a template raises what it likes
-            first = next((m for m in messages if m["role"] == "user"), messages[0])["content"]
             cause = f"the model's chat template refuses {first[:40]!r} ({error})"
             raise InputError(f"{cause}; correct its turns") from None
         return str(text).replace(_UNSEEN, "")
@@ -68,18 +75,62 @@ class ChatTemplate:
         """The text that asks for the chat's last turn."""
         return self.render(Chat(chat.messages[:-1], chat.tools), add_generation_prompt=True)
 
+    def end_of_turn(self) -> str:
+        """The control token with which the template closes the assistant's turn."""
+        text = self.render(Chat([turn("user", "a"), turn("assistant", _MARK)], []))
+        after_answer = text.partition(_MARK)[2].lstrip()
+        return next(filter(after_answer.startswith, self.controls), str(self.tokenizer.eos_token))
+
+    @cached_property
+    def marks(self) -> list[Marks]:
+        """What may stand around reasoning: first what the template puts there, if it shows any."""
+        question, answer = turn("user", "a"), turn("assistant", _MARK.upper())
+        text = self._text_or_nothing([question, answer | {"reasoning_content": _MARK}])
+        before, _, after = text.partition(_MARK)
+        closing, is_shown, _ = after.partition(_MARK.upper())
+        known = marks_of(self.tokenizer)
+        if not is_shown or not closing.strip() or any(m.closing in closing for m in known):
+            return known
+        # The opening is what the prompt or an earlier answer, which has no reasoning, goes without.
+        history = self._text_or_nothing([question, answer, question])
+        others = self.prompt(Chat([question, answer], [])), history
+        start = min(shared_length(before, other) for other in others)
+        return [Marks(before[start:].strip(), closing.strip()), *known]
+
     def answered(self, chat: Chat) -> tuple[str, int]:
         """The chat's text up to the token that closes its last turn, and where that turn starts."""
         text, prompt = self.render(chat), self.prompt(chat)
         start = len(prompt)
-        if not text.startswith(prompt):  # it may open a think block only when it generates
+        as_published = getattr(self.tokenizer, "as_published", True)
+        if not text.startswith(prompt):  # it may write a think block only when it generates
             marked = self.render(Chat([*chat.messages[:-1], turn("assistant", _MARK)], chat.tools))
             start = shared_length(text, marked.rpartition(_MARK)[0] or prompt)
+            if as_published:
+                text, start = prompt + self._after(prompt, text, start), len(prompt)
+        if as_published and left_open(prompt, self.marks):
+            # Else the line break that ends the prompt and the one that starts an empty block of
+            # reasoning would be trained as one token, which decoding never meets.
+            text = prompt + BREAK + text[start:]
         end = self.tokenizer.eos_token
         closings = list(re.finditer(rf"({re.escape(end)}\s*)+", text[start:]))
         if closings:
             return text[: start + closings[-1].start() + len(end)], start
         return text[:start] + text[start:].rstrip(), start
+
+    def _after(self, prompt: str, text: str, start: int) -> str:
+        """The turn from `start` in `text`, as it follows a prompt that `text` does not begin with.
+
+        A block of reasoning is opened once, and closed before the answer.
+        """
+        if opened := left_open(text[:start], self.marks):
+            start = text.rindex(opened.opening, 0, start)
+        answer, marks = text[start:], left_open(prompt, self.marks)
+        if not marks:
+            return answer
+        if answer.lstrip().startswith(marks.opening):
+            spacing = prompt.rpartition(marks.opening)[2]
+            return answer.lstrip().removeprefix(marks.opening).removeprefix(spacing)
+        return answer if marks.closing in answer else marks.closing + answer
 
     def is_closed(self, text: str) -> bool:
         return text.endswith((self.tokenizer.eos_token, *self.controls))
@@ -153,6 +204,15 @@ class ChatTemplate:
             if _MARK not in self._text_or_nothing([*earlier, marked]):
                 last = last | {"content": last["content"].replace("</think>", f"</{_UNSEEN}think>")}
         return [*earlier, last]
+
+
+def reasoning_marks(tokenizer: PreTrainedTokenizerBase) -> list[Marks]:
+    return ChatTemplate(tokenizer).marks if tokenizer.chat_template else marks_of(tokenizer)
+
+
+def reply_reader(tokenizer: PreTrainedTokenizerBase, ends: Collection[int]) -> Replies:
+    """The reader of a model's replies, which knows the marks of its template if it has one."""
+    return Replies(tokenizer, reasoning_marks(tokenizer), ends)
 
 
 def _for_template(message: Message) -> Message:

@@ -1,15 +1,18 @@
 """Put a saved PEFT LoRA adapter on a model, and say what is wrong with one."""
 
 import json
+import re
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
-from peft import PeftModel, load_peft_weights
+from peft import LoraConfig, PeftModel, load_peft_weights
+from torch import Tensor
 
 from ilora_core.cli import InputError, loading
-from ilora_core.model.weights import Model, vocabulary_size
+from ilora_core.model.towers import move_into_language_model
+from ilora_core.model.weights import Model, unwrapped, vocabulary_size
 from ilora_core.run.base_model import require_same_base, require_same_commit
 
 _FIX = "restore its files, or give the --model that it was trained on"
@@ -91,32 +94,40 @@ def check_base(folder: str | Path, base: str, revision: str | None) -> None:
         require_same_commit(f"the adapter {folder}", base, revision, commit)
 
 
+def _read_weights(folder: str | Path) -> dict[str, Tensor]:
+    with loading(f"the adapter {folder}", _FIX):
+        return load_peft_weights(str(folder), device="cpu", local_files_only=True)
+
+
 def saved_embedding_rows(model: Model, folder: str | Path) -> int | None:
     """The size of the vocabulary, if the adapter brings embeddings of its own."""
-    with loading(f"the adapter {folder}", _FIX):
-        weights = load_peft_weights(str(folder), device="cpu", local_files_only=True)
     tables = model.get_input_embeddings(), model.get_output_embeddings()
-    names = [name for name, module in model.named_modules() if module in tables]
-    for name in names:
-        for part in ("weight", "base_layer.weight", "token_adapter.base_layer.weight"):
-            if f"base_model.model.{name}.{part}" in weights:
-                return len(weights[f"base_model.model.{name}.{part}"])
-    return None
+    names = [name.split(".")[-1] for name, module in model.named_modules() if module in tables]
+    pattern = rf"\.({'|'.join(names)})\.((token_adapter\.)?base_layer\.)?weight$"
+    return next(
+        (len(w) for key, w in _read_weights(folder).items() if re.search(pattern, key)), None
+    )
 
 
 def with_adapter(model: Model, folder: str | Path) -> PeftModel:
-    rows = saved_embedding_rows(model, folder)
+    rows, keys = saved_embedding_rows(model, folder), list(_read_weights(folder))
     with loading(f"the adapter {folder}", _FIX), warnings.catch_warnings():
         # PEFT only warns of LoRA weights that the files lack, or that the model has no place for.
-        warnings.filterwarnings("error", "Found (missing adapter keys|unexpected.*lora_)")
+        warnings.filterwarnings("error", "(?s).*Found (missing adapter keys|unexpected.*lora_)")
+        config = cast(LoraConfig, LoraConfig.from_pretrained(str(folder)))
+        renaming = move_into_language_model(unwrapped(model), config, keys)
         with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
             torch.manual_seed(0)  # for whatever the adapter's files leave to chance
             if rows and rows != vocabulary_size(model):
                 model.resize_token_embeddings(rows, mean_resizing=False)
-            # Left to itself, PEFT reads the file onto GPU 0 in every process.
             adapted = PeftModel.from_pretrained(
-                model, str(folder), is_trainable=True, torch_device="cpu"
+                model,
+                str(folder),
+                is_trainable=True,
+                config=config,
+                key_mapping=renaming,
+                torch_device="cpu",  # left to itself, it reads the file onto GPU 0 in every process
             )
-    if rows:
-        vars(adapted)["embeddings_from"] = folder  # they must be saved with it again
+    # Its own tokenizer and embeddings must be saved with it again.
+    vars(adapted).update(loaded_from=folder, has_own_embeddings=bool(rows))
     return adapted.eval()

@@ -17,11 +17,19 @@ def check_positions(
     longest = max((len(e.prompt_ids) for task in tasks for e in task.train + task.test), default=0)
     prompt, answer = soft_tokens + longest, answer_tokens + 1
     needed = max(prompt, answer) if config.is_encoder_decoder else prompt + answer
-    positions = getattr(config, "max_position_embeddings", None) or math.inf
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
     if needed > positions:
         raise InputError(
             f"--model {config.name_or_path} has {positions} positions, and the longest example may "
             f"need {needed}; lower --max-prompt-tokens or --max-answer-tokens"
+        )
+
+
+def check_soft_prompts(config: PreTrainedConfig, soft_tokens: int) -> None:
+    if soft_tokens and config.get_text_config().model_type == "gemma3n_text":
+        raise InputError(
+            f"--model {config.name_or_path} looks each token up again in every layer, which a soft "
+            "prompt cannot do; choose a LoRA method, or another model"
         )
 
 

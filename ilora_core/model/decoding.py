@@ -2,7 +2,6 @@
 
 import math
 import random
-import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice, zip_longest
@@ -12,6 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ilora_core.data.examples import Example, Seed
+from ilora_core.data.template import reply_reader
 from ilora_core.model import padded
 from ilora_core.model.checks import check_logits
 from ilora_core.model.fast.cache import DECODING_FACTOR, Cache, prefixed_families
@@ -19,7 +19,7 @@ from ilora_core.model.fast.cuda_graphs import GraphedCache, can_replay
 from ilora_core.model.fast.drafting import Drafter
 from ilora_core.model.fast.packing import Prefix, is_fast
 from ilora_core.model.inputs import Ids, mixed_precision, upload
-from ilora_core.model.weights import Model, unwrapped
+from ilora_core.model.weights import Model, end_tokens, unwrapped
 from ilora_core.run.gradients import group_by_length
 
 Settled = Callable[[str], str | None] | None  # the part of a text that a metric reads, once whole
@@ -27,16 +27,8 @@ Settled = Callable[[str], str | None] | None  # the part of a text that a metric
 Perturb = Callable[[Tensor, list[tuple[int, int]]], Tensor]
 _MOST_STEPS_AHEAD = 8  # that an accelerator takes before the host reads their tokens
 _NOISE_WINDOWS = 2**20
-# Control tokens that stay in a prediction, since they tell reasoning from the answer.
-_THINK_MARK = re.compile(r"</?(think|thinking|reasoning)>|\[/?THINK\]|<\|(channel|message)\|>")
 # An answer's text is looked at whenever it has grown by a quarter, which takes linear time in all.
 _CHECKED_LENGTHS = {math.ceil(1.25**n) for n in range(64)}
-
-
-def end_tokens(model: Model, end: int) -> list[int]:
-    """The tokens that end an answer: the tokenizer's `end`, and all that `generate` stops at."""
-    own = model.generation_config.eos_token_id
-    return [end, *([own] if isinstance(own, int) else own or [])]
 
 
 def generate(
@@ -52,11 +44,10 @@ def generate(
 
     A row stops early, with that text, once `settled` finds in it all that will be read.
     """
-    ends, added = end_tokens(model, tokenizer.eos_token_id), tokenizer.added_tokens_decoder.items()
-    silent = {i for i, token in added if token.special and not _THINK_MARK.fullmatch(token.content)}
-
-    def text_of(answer: list[int]) -> str:
-        return str(tokenizer.decode([t for t in answer if t not in ends and t not in silent]))
+    end = tokenizer.eos_token_id
+    replies = reply_reader(tokenizer, end_tokens(model, end))
+    is_thinking = all(replies.is_thinking(example.prompt_ids) for example in examples)
+    text_of = partial(replies.text, is_thinking=is_thinking)
 
     def is_read(answer: list[int]) -> bool:
         if settled is None or len(answer) not in _CHECKED_LENGTHS:
@@ -67,7 +58,7 @@ def generate(
     for own_limit in sorted(set(limits)):
         group = [i for i in range(len(examples)) if limits[i] == own_limit]
         prompts = [examples[i].prompt_ids for i in group]
-        for i, answer in _answers(model, prompts, own_limit, ends, max_tokens, soft, is_read):
+        for i, answer in _answers(model, prompts, own_limit, end, max_tokens, soft, is_read):
             text = text_of(answer)
             part = settled(text) if settled else None
             yield group[i], (text if part is None else part).strip()
@@ -99,8 +90,7 @@ def sample(
         starts = upload([windows[i][step] for i, step in places], logits.device)
         return logits + table[starts[:, None] + torch.arange(logits.shape[1], device=starts.device)]
 
-    ends = end_tokens(model, end)
-    answers = dict(_answers(model, prompts, limit, ends, max_tokens, perturb=perturb))
+    answers = dict(_answers(model, prompts, limit, end, max_tokens, perturb=perturb))
     return [answers[i] for i in range(len(prompts))]
 
 
@@ -108,14 +98,14 @@ def _answers(
     model: Model,
     prompts: Sequence[Ids],
     limit: int,
-    ends: list[int],
+    end: int,
     max_tokens: int,
     soft: Tensor | None = None,
     is_read: Callable[[list[int]], bool] = lambda _: False,
     perturb: Perturb | None = None,
 ) -> Iterator[tuple[int, list[int]]]:
     """Each prompt's index and its answer's tokens, in batches of prompts of like length."""
-    model = unwrapped(model)
+    model, ends = unwrapped(model), end_tokens(model, end)
     highest: list[Tensor] = []  # each step's largest logit, which shows an overflow
 
     def is_done(answer: list[int]) -> bool:

@@ -1,5 +1,7 @@
 """The defaults that depend on the model: its chat template, its longest example and its rates."""
 
+from pathlib import Path
+
 import torch
 
 from ilora_core.model.checks import is_trained_token
@@ -10,9 +12,12 @@ from ilora_core.model.tokenizer import load_config, load_tokenizer
 from ilora_core.model.weights import Model, vocabulary_size
 
 
-def is_chat_model(name: str, revision: str | None) -> bool:
+def is_chat_model(name: str, revision: str | None, adapter: str | Path | None = None) -> bool:
     """Whether the model has a chat template, and was trained to close a turn as that does."""
-    if not load_tokenizer(name, revision, chat_template=False).chat_template:
+    template = load_tokenizer(name, revision, chat_template=False).chat_template
+    if adapter and load_tokenizer(name, revision, False, adapter).chat_template != template:
+        return True  # the adapter was trained with a template of its own
+    if not template:
         return False
     end_of_turn = load_tokenizer(name, revision, chat_template=True).eos_token_id
     head = read_head(name, revision)

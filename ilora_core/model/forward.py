@@ -10,6 +10,7 @@ from ilora_core.data.examples import Example
 from ilora_core.model import padded
 from ilora_core.model.fast.packing import Prefix, is_fast, logits_at, pack
 from ilora_core.model.inputs import mixed_precision, upload
+from ilora_core.model.towers import without_head
 from ilora_core.model.weights import Model, unwrapped
 
 
@@ -59,6 +60,6 @@ def hidden_states(
         if not is_fast(model):
             return padded.states(model, batch, soft, all_layers).float()
         layout = pack([example.ids for example in batch], model.device)
-        output = model.base_model(**layout.inputs(model, soft), output_hidden_states=all_layers)
+        output = without_head(model)(**layout.inputs(model, soft), output_hidden_states=all_layers)
     places = upload([place for path in layout.paths for place in path], model.device)
     return padded.states_of(output).squeeze(0).index_select(0, places).float()

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import (
     AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
     AutoModelForSeq2SeqLM,
     BitsAndBytesConfig,
     PreTrainedConfig,
@@ -26,8 +27,10 @@ from ilora_core.model.fast.packing import use_fast_path
 from ilora_core.model.memory import check_fit, device_memory
 from ilora_core.model.setup import Setup
 from ilora_core.model.sharding import load_sharded
+from ilora_core.model.targets import lora_targets
 from ilora_core.model.tokenizer import load_config
-from ilora_core.model.weights import Model, all_layers, lora_targets, vocabulary_size
+from ilora_core.model.towers import has_towers, tower_layers
+from ilora_core.model.weights import Model, all_layers, unwrapped, vocabulary_size
 from ilora_core.run.processes import world_size
 
 
@@ -54,17 +57,18 @@ def load_model(
     dtype = "float32" if trains_base else setup.dtype  # small updates would round away in 16 bits
     is_mixed = dtype != setup.dtype and setup.mixed_precision
 
-    outline = load_outline(name, setup.revision, dtype)
+    outline = load_outline(name, setup.revision, dtype, setup.as_published)
     config = outline.config
     checks.check_positions(config, tasks, soft_tokens, answer_tokens)
+    checks.check_soft_prompts(config, soft_tokens)
     rows = adapters.saved_embedding_rows(outline, adapter) if adapter else None
     checks.check_tokens(tasks, rows or vocabulary_size(outline), name)
     if lora_names:
         lora_targets(outline, lora_names)
-    if not hasattr(config, "quantization_config"):  # else the outline's sizes are not its own
+    if not _is_packed(config):  # else the outline's sizes are not its own
         lengths = [soft_tokens + len(e.ids) for task in tasks for e in task.train if will_train]
         check_fit(outline, setup, device_memory(setup.device), max(lengths, default=0))
-    elif setup.shard or setup.quantize:
+    if getattr(config, "quantization_config", None) and (setup.shard or setup.quantize):
         flag = "--shard" if setup.shard else "--quantize"
         raise InputError(f"--model {name} is quantised already; leave out {flag}")
 
@@ -72,14 +76,16 @@ def load_model(
         say("This processor only emulates bfloat16: --dtype float32 is several times as fast")
     precision = f"{dtype}, computing in {setup.dtype}," if is_mixed else setup.quantize or dtype
     say(f"Loading {name} in {precision} on {setup.device} (the first use downloads it)")
-    read = partial(
-        read_weights, name, setup.revision, dtype, setup.dtype if setup.quantize else None
-    )
+    nf4 = setup.dtype if setup.quantize else None
+    read = partial(read_weights, name, setup.revision, dtype, nf4, setup.as_published)
     if setup.shard and world_size() > 1:
         model = load_sharded(read, outline, setup.device)
     else:
         model = read(device_map=setup.device)  # so that no whole copy passes through main memory
     checks.check_finite(model, f"--model {name}")
+    if has_towers(unwrapped(model)):
+        with loading(f"--model {name} for text alone", "choose one that needs no image or sound"):
+            model(input_ids=torch.ones(1, 2, dtype=torch.long, device=model.device))
     model = frozen_and_fast(model, setup)
     if is_mixed:
         vars(model)["autocast_dtype"] = getattr(torch, setup.dtype)
@@ -89,30 +95,57 @@ def load_model(
     return model
 
 
-def _auto_class(config: PreTrainedConfig) -> Any:
-    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+def _is_packed(config: PreTrainedConfig) -> bool:
+    """Whether the checkpoint is quantised, and stays so when it is loaded."""
+    quantization = getattr(config, "quantization_config", None)
+    return bool(quantization and not quantization.get("dequantize"))
 
 
-def load_outline(name: str, revision: str | None, dtype: str) -> Model:
+def _auto_class(config: PreTrainedConfig, as_published: bool) -> Any:
+    """The loader that gives the class which the checkpoint names, with any towers that it has.
+
+    AutoModelForCausalLM would drop some models' towers, and so rename their layers. Older runs had
+    it do so.
+    """
+    kind = type(config)
+    if config.is_encoder_decoder:
+        return AutoModelForSeq2SeqLM
+    if kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForMultimodalLM
+    whole = transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING.get(kind, None)
+    is_named = whole is not None and whole.__name__ in (config.architectures or [])
+    return AutoModelForMultimodalLM if is_named and as_published else AutoModelForCausalLM
+
+
+def load_outline(name: str, revision: str | None, dtype: str, as_published: bool = True) -> Model:
     """The model's shapes, with no weights."""
     config = load_config(name, revision)
+    auto_class = _auto_class(config, as_published)
     with loading(f"--model {name}"), torch.device("meta"):
-        return _auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
+        outline = auto_class.from_config(config, dtype=dtype, trust_remote_code=False)
+    vars(outline)["as_published"] = as_published
+    return outline
 
 
 def read_head(name: str, revision: str | None) -> Tensor | None:
     """The weights of the vocabulary head, read without the layers. None if they are quantised."""
     outline = load_outline(name, revision, "float32")
-    if hasattr(outline.config, "quantization_config"):
+    if getattr(outline.config, "quantization_config", None):
         return None
     tables = outline.get_input_embeddings().weight, outline.get_output_embeddings().weight
     weights = outline.named_parameters(remove_duplicate=False)
     places = {key: "cpu" if any(w is table for table in tables) else "meta" for key, w in weights}
+    places |= {key: "cpu" for key, _ in outline.named_buffers()}
     return read_weights(name, revision, "float32", device_map=places).get_output_embeddings().weight
 
 
 def read_weights(
-    name: str, revision: str | None, dtype: str, nf4: str | None = None, **options: Any
+    name: str,
+    revision: str | None,
+    dtype: str,
+    nf4: str | None = None,
+    as_published: bool = True,
+    **options: Any,
 ) -> Model:
     """`from_pretrained`, which here runs no downloaded code, and makes up no missing weight.
 
@@ -121,9 +154,10 @@ def read_weights(
     transformers.logging.disable_progress_bar()
     config = load_config(name, revision)
     if nf4:
-        options["quantization_config"] = _nf4_config(getattr(torch, nf4))
+        outline = load_outline(name, revision, dtype, as_published)
+        options["quantization_config"] = _nf4_config(getattr(torch, nf4), outline)
     with loading(f"--model {name}"):
-        model, report = _auto_class(config).from_pretrained(
+        model, report = _auto_class(config, as_published).from_pretrained(
             name,
             config=config,
             revision=revision,
@@ -136,14 +170,17 @@ def read_weights(
         if report["missing_keys"]:  # Transformers would fill them with noise
             raise ValueError(f"its files lack the weight {min(report['missing_keys'])}")
     vars(model)["revision"] = revision  # for what is saved from it
+    vars(model)["as_published"] = as_published
     return model
 
 
-def _nf4_config(dtype: torch.dtype) -> BitsAndBytesConfig:
+def _nf4_config(dtype: torch.dtype, outline: Model) -> BitsAndBytesConfig:
     """QLoRA's frozen weights (Dettmers et al., 2023): NF4, with the scales quantised too."""
     if importlib.util.find_spec("bitsandbytes") is None:
         raise InputError("--quantize needs the extra `quantize`; run pip install bitsandbytes")
+    towers = tower_layers(unwrapped(outline))  # left whole, so that an export has them as they were
     return BitsAndBytesConfig(
+        llm_int8_skip_modules=[*towers, "lm_head"] if towers else None,
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,

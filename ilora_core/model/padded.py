@@ -12,6 +12,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from ilora_core.data.examples import Example
 from ilora_core.model.inputs import Ids, embedded, mixed_precision, upload
+from ilora_core.model.towers import without_head
 from ilora_core.model.weights import Model
 
 
@@ -42,7 +43,7 @@ def states(model: Model, batch: Sequence[Example], soft: Tensor | None, all_laye
     if not model.config.is_encoder_decoder:
         parts = []
         for group in _of_like_length(model, batch):
-            output = model.base_model(**_causal_inputs(model, group, soft), **options)
+            output = without_head(model)(**_causal_inputs(model, group, soft), **options)
             parts.append(_pick(states_of(output), [range(len(e.ids)) for e in group]))
         return torch.cat(parts)
     inputs = _masked_inputs(model, [example.prompt_ids for example in batch], soft)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import cast
 
 import torch
-from peft.tuners.lora import Linear, LoraLayer
+from peft.tuners.lora import Linear, LoraLayer, ParamWrapper
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
@@ -17,11 +17,23 @@ from ilora_core.model.weights import Model
 
 def lora_matrices(model: Model) -> dict[str, nn.Linear]:
     """LoRA's A in each linear layer, by the layer's name. Embeddings are left out."""
+    if any(isinstance(module, ParamWrapper) for module in model.modules()):
+        attention = {
+            name.split(".")[-1] for name, m in model.named_modules() if _is_attention(name, m)
+        }
+        raise InputError(
+            "this method works on each layer's own LoRA pair, but those of experts are stacked in "
+            f"one; pass --lora-targets {' '.join(sorted(attention)) or 'with attention layers'}"
+        )
     return {
         name.removesuffix(".lora_A.default"): module
         for name, module in model.named_modules()
         if name.endswith(".lora_A.default") and isinstance(module, nn.Linear)
     }
+
+
+def _is_attention(name: str, module: nn.Module) -> bool:
+    return isinstance(module, Linear) and "attn" in name
 
 
 def lora_layers(model: Model) -> dict[str, Linear]:

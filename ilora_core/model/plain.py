@@ -46,6 +46,7 @@ def load_plain(
     device: torch.device,
     adapter: Path | None = None,
     nf4: bool = False,
+    as_published: bool = True,
 ) -> Model:
     """A model with no layer replaced, and perhaps an adapter of any kind.
 
@@ -56,7 +57,9 @@ def load_plain(
     if adapter and is_lora(adapter):
         check_adapter(adapter, is_quantized=nf4, is_sharded=False)
         check_repeatable(adapter)
-    model = read_weights(name, revision, dtype, dtype if nf4 else None, device_map=device)
+    model = read_weights(
+        name, revision, dtype, dtype if nf4 else None, as_published, device_map=device
+    )
     if getattr(model, "is_quantized", False):  # no update can be added to packed weights
         with loading(f"--model {name}"):
             model = model.dequantize(getattr(torch, dtype))
@@ -65,7 +68,7 @@ def load_plain(
     elif adapter:
         fix = "give the --model that it was trained on"
         with loading(f"the adapter {adapter}", fix), warnings.catch_warnings():
-            warnings.filterwarnings("error", "Found missing adapter keys")
+            warnings.filterwarnings("error", "(?s).*Found missing adapter keys")
             model = PeftModel.from_pretrained(model, str(adapter), torch_device="cpu")
     return model.eval().requires_grad_(False)
 

@@ -8,13 +8,14 @@ import torch
 from peft import PeftModel, PromptTuningConfig, set_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GenerationConfig
 
 from ilora_core.cli import loading
 from ilora_core.model.adapters import BASE_DIGEST
+from ilora_core.model.base_files import copy_tokenizer
 from ilora_core.model.learners import AdapterPool, Learner, PromptPool, TaskAdapters
-from ilora_core.model.tokenizer import adapter_tokenizer
-from ilora_core.model.weights import Model, flatten_trainable, task_type, weights_swapped
+from ilora_core.model.targets import task_type
+from ilora_core.model.weights import Model, flatten_trainable, weights_swapped
 from ilora_core.run import processes
 from ilora_core.run.base_model import model_digest
 
@@ -26,21 +27,22 @@ def save_adapter(model: Model, folder: Path) -> None:
     if not isinstance(model, PeftModel):
         _save_whole_model(model, folder)
         return
-    source = getattr(model, "embeddings_from", None)  # an --init-adapter with added tokens
+    has_added_tokens = getattr(model, "has_own_embeddings", False)  # from an --init-adapter
     embeddings = model.get_input_embeddings(), model.get_output_embeddings()
     has_lora = any(hasattr(layer, "base_layer") for layer in embeddings)
-    model.save_pretrained(str(folder), save_embedding_layers=has_lora or source is not None)
-    tokenizer = adapter_tokenizer(source)
-    if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
+    model.save_pretrained(str(folder), save_embedding_layers=has_lora or has_added_tokens)
+    source = getattr(model, "loaded_from", None)
+    if source and (has_added_tokens or getattr(model, "as_published", True)):
+        copy_tokenizer(Path(source), folder)
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
     if Path(model.name_or_path).is_dir():
         (folder / BASE_DIGEST).write_text(model_digest(model.name_or_path) + "\n", encoding="utf-8")
     path = folder / "adapter_config.json"
     config = json.loads(path.read_text(encoding="utf-8"))
     config["revision"] = getattr(model, "revision", None)
-    if isinstance(config["target_modules"], list):
-        config["target_modules"].sort()  # a set, whose order differs from process to process
+    for key in ("target_modules", "target_parameters", "exclude_modules"):
+        if isinstance(config[key], list):
+            config[key].sort()  # a set, whose order differs from process to process
     path.write_text(json.dumps(config, indent=2, sort_keys=True), encoding="utf-8")
 
 
@@ -48,11 +50,22 @@ def _save_whole_model(model: Model, folder: Path) -> None:
     weights = model.state_dict()  # views of one vector, which safetensors would not take
     copies = {w.data_ptr(): w.to("cpu", copy=True) for w in weights.values()}  # ties stay tied
     weights = {name: copies[weight.data_ptr()] for name, weight in weights.items()}
-    model.save_pretrained(str(folder), state_dict=weights)
+    save_model(model, folder, weights)
     tokenizer = AutoTokenizer.from_pretrained(
         model.name_or_path, revision=getattr(model, "revision", None), trust_remote_code=False
     )
     tokenizer.save_pretrained(folder)
+
+
+def save_model(model: Model, folder: Path, weights: dict[str, Tensor]) -> None:
+    """Write these weights with the model's config, and its generation settings as they are."""
+    # save_pretrained refuses some published settings, such as a temperature without do_sample.
+    settings, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        model.save_pretrained(str(folder), state_dict=weights)
+    finally:
+        model.generation_config = settings
+    settings.to_json_file(folder / "generation_config.json")
 
 
 def save_prompt(model: Model, soft: Tensor, own: dict[str, Tensor], folder: Path) -> None:

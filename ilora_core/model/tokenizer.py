@@ -1,11 +1,14 @@
 """Load a model's tokenizer, with the token that ends an answer as its `eos_token`."""
 
+import json
 from pathlib import Path
 
 import transformers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.utils import cached_file
 
 from ilora_core.cli import InputError, loading
+from ilora_core.data.template import ChatTemplate
 
 
 def load_config(name: str, revision: str | None) -> PreTrainedConfig:
@@ -25,45 +28,62 @@ def load_config(name: str, revision: str | None) -> PreTrainedConfig:
     else:
         is_encoder = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING
         writes_text = kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder
+        writes_text |= kind in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
     if not writes_text:
         raise InputError(f"--model {name} is no causal language model; choose one like GPT-2 or T5")
     return config
 
 
 def load_tokenizer(
-    name: str, revision: str | None, chat_template: bool, adapter: str | Path | None = None
+    name: str,
+    revision: str | None,
+    chat_template: bool,
+    adapter: str | Path | None = None,
+    as_published: bool = True,
 ) -> PreTrainedTokenizerBase:
-    """The model's tokenizer, or the adapter's if that adds tokens."""
+    """The model's tokenizer. An adapter's own tokenizer and chat template take the base's place.
+
+    An older run is not `as_published`: it took an adapter's tokenizer only for added tokens.
+    """
     config = load_config(name, revision)
     tokenizer: PreTrainedTokenizerBase
     with loading(f"--model {name}"):
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
-    own = adapter_tokenizer(adapter)
-    if own is not None and len(own) > len(tokenizer):
-        tokenizer = own
+        template = tokenizer.chat_template
+        if not template and config.get_text_config() is not config:
+            template = _processor_template(name, revision)
+    own = _adapter_tokenizer(adapter)
+    if own is not None and (
+        len(own) >= len(tokenizer) if as_published else len(own) > len(tokenizer)
+    ):
+        tokenizer, template = own, own.chat_template or template
+    if adapter and as_published and (path := Path(adapter, "chat_template.jinja")).is_file():
+        template = path.read_text(encoding="utf-8")
     if tokenizer.eos_token_id is None or not tokenizer.encode("a", add_special_tokens=False):
         fix = "save its tokenizer in the same folder, with an eos_token"
         raise InputError(f"--model {name} has no usable tokenizer; {fix}")
+    tokenizer.chat_template = template
     tokenizer.is_encoder_decoder = config.is_encoder_decoder
+    tokenizer.as_published = as_published
     if chat_template:
         with loading(f"the chat template of {name}", "leave out --chat-template"):
-            tokenizer.eos_token = _end_of_turn(tokenizer)
+            if not template:
+                raise ValueError("it has none")
+            tokenizer.eos_token = ChatTemplate(tokenizer).end_of_turn()
     return tokenizer
 
 
-def adapter_tokenizer(folder: str | Path | None) -> PreTrainedTokenizerBase | None:
+def _processor_template(name: str, revision: str | None) -> str | None:
+    """Some models with a tower keep their chat template in a file that only a processor reads."""
+    options = {"revision": revision, "_raise_exceptions_for_missing_entries": False}
+    path = cached_file(
+        name, "chat_template.json", _raise_exceptions_for_connection_errors=False, **options
+    )
+    return json.loads(Path(path).read_bytes())["chat_template"] if path else None
+
+
+def _adapter_tokenizer(folder: str | Path | None) -> PreTrainedTokenizerBase | None:
     if not folder or not Path(folder, "tokenizer_config.json").exists():
         return None
     with loading(f"the tokenizer in {folder}", "restore its files"):
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-
-
-def _end_of_turn(tokenizer: PreTrainedTokenizerBase) -> str:
-    """The control token with which the chat template closes the assistant's turn."""
-    if not tokenizer.chat_template:
-        raise ValueError("it has none")
-    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "\uffff"}]
-    text = str(tokenizer.apply_chat_template(turns, tokenize=False))
-    after_answer = text.split("\uffff")[1].lstrip()
-    controls = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    return next(filter(after_answer.startswith, controls), str(tokenizer.eos_token))

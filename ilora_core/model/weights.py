@@ -1,24 +1,18 @@
 """A model's layers, and its trainable weights as one vector θ."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import cast
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from ilora_core.cli import InputError
+from ilora_core.model.towers import has_towers, language_modules
 
 Model = PreTrainedModel | PeftModel  # a language model, bare or with LoRA
-
-# What each family of models calls its query and value weights, or the layer that holds both.
-_QUERY_AND_VALUE = [
-    ["q_proj", "v_proj"], ["query", "value"], ["q_lin", "v_lin"], ["q", "v"],
-    ["c_attn"], ["query_key_value"], ["qkv_proj"], ["Wqkv"],
-]  # fmt: skip
 
 
 def unwrapped(model: Model) -> PreTrainedModel:
@@ -33,7 +27,9 @@ def vocabulary_size(model: Model) -> int:
 
 
 def decoder_layers(model: nn.Module) -> nn.ModuleList:
-    """The first stack of layers in a model, which in a causal one is the only stack."""
+    """The first stack of layers in a model, which in a causal one is the only stack for text."""
+    if isinstance(model, PreTrainedModel) and has_towers(model):
+        model = model.get_decoder()
     return next(module for module in model.modules() if isinstance(module, nn.ModuleList))
 
 
@@ -46,61 +42,27 @@ def all_layers(model: Model) -> list[nn.Module]:
     return decoder
 
 
-def task_type(model: Model) -> str:
-    """PEFT's name for this kind of model."""
-    return "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
-
-
-def lora_targets(model: Model, names: Sequence[str] | None = None) -> dict[str, Any]:
-    """LoraConfig's arguments for the layers of these names, or else for queries and values."""
-    linear = {n: m for n, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D)}
-    if names and not isinstance(model, PeftModel):  # an --init-adapter keeps its own
-        targets = _named_targets(model, names, linear)
-    else:
-        targets = _default_targets(linear)
-    return {
-        "target_modules": targets,
-        "fan_in_fan_out": any(isinstance(module, Conv1D) for module in linear.values()),
-        "task_type": task_type(model),
-    }
-
-
-def _default_targets(linear: Iterable[str]) -> list[str]:
-    leaves = {name.split(".")[-1] for name in linear}
-    for group in _QUERY_AND_VALUE:
-        if leaves.issuperset(group):
-            return list(group)
-    attention = [name for name in linear if "attn" in name.lower() or "attention" in name.lower()]
-    mixer_inputs = [name for name in linear if name.endswith(".in_proj")]  # of a recurrent model
-    if not attention and not mixer_inputs:
-        raise InputError("LoRA finds no attention weights in this --model; pass --lora-targets")
-    return attention or mixer_inputs
-
-
-def _named_targets(
-    model: Model, names: Sequence[str], linear: Mapping[str, nn.Module]
-) -> list[str]:
-    """The names with all-linear spelled out. PEFT would pass over one that matches nothing."""
-    head = model.get_output_embeddings()
-    leaves = sorted({name.split(".")[-1] for name, layer in linear.items() if layer is not head})
-    embeddings = [n for n, module in model.named_modules() if isinstance(module, nn.Embedding)]
-    targets = []
-    for name in names:
-        if name == "all-linear":
-            targets += leaves
-        elif any(f".{path}".endswith(f".{name}") for path in [*linear, *embeddings]):
-            targets.append(name)
-        else:
-            fix = f"give all-linear, or some of {' '.join(leaves)}"
-            raise InputError(f"--lora-targets {name} is no linear layer of this --model; {fix}")
-    return targets
+def end_tokens(model: Model, end: int) -> list[int]:
+    """The token that answers are trained to end with, and then the model's own end tokens."""
+    own = model.generation_config.eos_token_id
+    tokens = [end, *(own if isinstance(own, list) else [own])]
+    return [token for token in dict.fromkeys(tokens) if token is not None]
 
 
 def make_trainable(model: Model, lora: LoraConfig) -> Model:
-    """The model with this LoRA, unless it has an --init-adapter. Rank 0 frees all its weights."""
+    """The model with this LoRA, unless it has an --init-adapter. Rank 0 frees its own weights."""
     if isinstance(model, PeftModel):
         return model
-    return get_peft_model(model, lora) if lora.r else model.requires_grad_(True)
+    if lora.r:
+        try:
+            return get_peft_model(model, lora)
+        except ValueError as error:
+            cause = str(error).split("\n")[0].rstrip(".")
+            raise InputError(f"PEFT refuses this LoRA: {cause}; change --lora-targets") from None
+    modules = language_modules(model).values() if getattr(model, "as_published", True) else [model]
+    for module in modules:
+        module.requires_grad_(True)
+    return model
 
 
 def flatten_trainable(parameters: Iterable[nn.Parameter]) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,53 @@
+"""An export's model card: its base, what it was tuned on, and how that went."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from ilora_core.cli import table_lines
+from ilora_core.data.tasks import task_name
+
+
+def model_card(title: str, base: str, revision: str | None, learner: Path, scale: float) -> str:
+    """README.md for the export of the learner in this folder, which may lie in a run."""
+    is_local = Path(base).is_dir()
+    header = ["library_name: transformers"]
+    if not is_local:
+        header.append(f"base_model: {json.dumps(base)}")
+    # A card may be published, so it names a local model by its folder and not by the whole path.
+    name = Path(base).resolve().name if is_local else base
+    rows = [["Model", title], ["Base model", f"{name}, at {revision}" if revision else name]]
+    facts = _facts(learner)
+    if "method" in facts:
+        rows += [["Method", facts["method"]], ["Tuned on", ", ".join(facts["tasks"])]]
+    if scale != 1:  # the verdict is on the whole change, so it does not hold here
+        rows.append(["Scale", f"{scale:g} times the tuned change"])
+    elif facts.get("verdict"):
+        rows.append(["Verdict", " ".join(facts["verdict"])])
+    lines = ["---", *header, "---", "", *table_lines(rows, markdown=True)]
+    if system := facts.get("system"):
+        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", system))])
+        advice = "It was tuned under this system prompt, so start each chat with it:"
+        lines += ["", advice, "", f"{fence}text", system, fence]
+    return "\n".join(lines) + "\n"
+
+
+def _facts(learner: Path) -> dict[str, Any]:
+    """What the learner's run says of it. Empty for an adapter from elsewhere."""
+    for stage in [learner, *learner.parents]:
+        run = stage.parent.parent
+        if stage.parent.name == "adapters" and (run / "log.jsonl").is_file():
+            break
+    else:
+        return {}
+    config, path = json.loads((run / "config.json").read_bytes()), run / "results.json"
+    results = json.loads(path.read_bytes()) if path.is_file() else {}
+    tasks = [task_name(spec) for spec in config["tasks"]]
+    number, _, name = stage.name.partition("-")
+    if name in tasks:  # else one stage learned them all
+        tasks = tasks[: tasks.index(name) + 1]
+    facts = {"method": config["method"], "tasks": tasks, "system": results.get("system")}
+    if learner == stage and number == str(len(results.get("stages", []))):
+        facts["verdict"] = results.get("verdict")  # which is on the run's last learner alone
+    return facts
