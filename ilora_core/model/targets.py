@@ -110,6 +110,7 @@ def _named_targets(
         elif name in experts or any(f".{path}".endswith(f".{name}") for path in paths):
             targets.append(name)
         else:
-            fix = f"give all-linear, query-value, or some of {' '.join(sorted(set(map(_leaf, everything))))}"
+            leaves = " ".join(sorted(set(map(_leaf, everything))))
+            fix = f"give all-linear, query-value, or some of {leaves}"
             raise InputError(f"--lora-targets {name} is no linear layer of this --model; {fix}")
     return targets
