@@ -24,14 +24,13 @@ A reader may skip the rest: it makes all that fast (fast/), and makes it fit in 
 import argparse
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
@@ -40,7 +39,7 @@ if not find_spec("ilora_core"):
 
 import ilora_core.model.tokenizer
 from ilora_core.cli import InputError, bounded, choose, say
-from ilora_core.data.examples import Example, Task, answer_count, system_prompt
+from ilora_core.data.examples import Example, Task, system_prompt
 from ilora_core.data.tokens import prompt_examples
 from ilora_core.model import defaults, learners
 from ilora_core.model.activations import (
@@ -52,13 +51,18 @@ from ilora_core.model.activations import (
     named_input_moments,
 )
 from ilora_core.model.checks import is_trained_token
-from ilora_core.model.decoding import Settled
 from ilora_core.model.defaults import lora_rate
 from ilora_core.model.divergence import kl_divergence
-from ilora_core.model.forward import answer_logits, answer_loss, hidden_states, token_losses
+from ilora_core.model.forward import (
+    answer_logits,
+    answer_loss,
+    hidden_states,
+    mean_loss,
+    token_losses,
+)
 from ilora_core.model.learners import (
     AdapterPool,
-    Predict,
+    Predictor,
     PromptPool,
     TaskAdapters,
     prompt_features,
@@ -76,7 +80,7 @@ from ilora_core.model.pairs import (
     no_pairs,
     save_pairs,
 )
-from ilora_core.model.sampling import own_samples, saved_samples
+from ilora_core.model.sampling import own_samples, questions_about, saved_samples
 from ilora_core.model.saving import (
     read_learner,
     save_adapter,
@@ -98,16 +102,16 @@ from ilora_core.run.gradients import Backward, add_gradient, micro_batches
 from ilora_core.run.processes import default_dtype, device, gather, world_size
 
 __all__ = [
-    "AdapterPool", "Learner", "Model", "PromptPool", "TaskAdapters", "add_earlier", "add_flags",
-    "add_gradient", "all_pairs", "answer_logits", "answer_loss", "backward_into", "basis_bytes",
-    "flatten_trainable", "hidden_states", "in_float64", "input_moments", "kl_divergence",
-    "learning_rate", "load_base_model", "load_tokenizer", "lora_layers", "lora_matrices",
-    "lora_rate", "lora_targets", "make_trainable", "map_examples", "mean_loss",
-    "micro_batch_tokens", "micro_batches", "moment_groups", "named_input_moments", "no_pairs",
-    "own_samples", "prompt_examples", "prompt_features", "random_embeddings", "reserve_memory",
-    "save_adapter", "save_adapter_pool", "save_pairs", "save_pool", "save_prompt",
-    "save_task_adapters", "saved_samples", "token_losses", "weights_swapped", "with_pool_prompts",
-    "with_soft_prompt", "samples_by_task", "OWN_SAMPLES_HELP",
+    "AdapterPool", "Learner", "Model", "OWN_SAMPLES_HELP", "PromptPool", "TaskAdapters",
+    "add_earlier", "add_flags", "add_gradient", "all_pairs", "answer_logits", "answer_loss",
+    "backward_into", "basis_bytes", "flatten_trainable", "hidden_states", "in_float64",
+    "input_moments", "kl_divergence", "learning_rate", "load_base_model", "load_tokenizer",
+    "lora_layers", "lora_matrices", "lora_rate", "lora_targets", "make_trainable", "map_examples",
+    "mean_loss", "micro_batch_tokens", "micro_batches", "moment_groups", "named_input_moments",
+    "no_pairs", "own_samples", "prompt_examples", "prompt_features", "random_embeddings",
+    "reserve_memory", "samples_by_task", "save_adapter", "save_adapter_pool", "save_pairs",
+    "save_pool", "save_prompt", "save_task_adapters", "saved_samples", "token_losses",
+    "weights_swapped", "with_pool_prompts", "with_questions", "with_soft_prompt",
 ]  # fmt: skip
 
 OWN_SAMPLES_HELP = (
@@ -234,19 +238,10 @@ def _check_flags(args: argparse.Namespace, soft_tokens: int) -> None:
 
 
 class Learner(learners.Learner):
-    def predictor(self, tokenizer: PreTrainedTokenizerBase, args: argparse.Namespace) -> Predict:
+    def predictor(self, tokenizer: PreTrainedTokenizerBase, args: argparse.Namespace) -> Predictor:
         """`predict(examples)`, which yields each example's index and the learner's answer to it."""
         max_tokens = micro_batch_tokens(self.model, args)
-
-        def predict(
-            examples: Sequence[Example],
-            settled: Settled = None,
-            limit: int = args.max_answer_tokens,
-        ) -> Iterator[tuple[int, str]]:
-            settled = None if args.full_text else settled
-            return self.predict(tokenizer, limit, max_tokens, examples, settled)
-
-        return predict
+        return Predictor(self, tokenizer, args.max_answer_tokens, max_tokens, args.full_text)
 
 
 def samples_by_task(
@@ -277,6 +272,30 @@ def samples_by_task(
         path = Path(args.out, "samples", f"own-{digest}.jsonl")
         samples.append(saved_samples(path, partial(write, system=system)))
     return samples
+
+
+def with_questions(
+    model: Model,
+    tokenizer: PreTrainedTokenizerBase,
+    tasks: Sequence[Task],
+    args: argparse.Namespace,
+) -> list[Task]:
+    """The tasks, with the model's --questions added to the training examples of any documents.
+
+    Call it after `eval.begin`, and before any training. The questions are kept in the run folder.
+    """
+    extended = []
+    for task in tasks:
+        if args.questions and task.train[0].is_text:
+            seed, max_tokens = (args.seed, "questions"), micro_batch_tokens(model, args)
+            write = partial(
+                questions_about, model, tokenizer, task.train, args.questions, seed, max_tokens
+            )
+            path = Path(args.out, "samples", f"questions-{args.questions}-{task.name}.jsonl")
+            questions = [replace(e, task=task.name) for e in saved_samples(path, write)]
+            task = replace(task, train=task.train + questions)
+        extended.append(task)
+    return extended
 
 
 def load_saved_learner(
@@ -319,15 +338,3 @@ def learning_rate(args: argparse.Namespace, step: int, steps: int) -> float:
     if args.schedule == "cosine":
         return args.lr * (1 - math.cos(math.pi * left)) / 2
     return args.lr
-
-
-@torch.no_grad()
-def mean_loss(
-    loss_of: Callable[[list[Example]], Tensor], examples: Sequence[Example], max_tokens: int
-) -> float:
-    """The loss per answer token over all processes, with no gradient."""
-    total = torch.zeros((), dtype=torch.float64)
-    for batch in micro_batches(examples, max_tokens):
-        total += loss_of(batch).item()
-    dist.all_reduce(total)
-    return total.item() / answer_count(examples)

@@ -58,15 +58,19 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 __all__ = [
-    "Example", "FlagParser", "InputError", "Seed", "Task", "add_flags", "answer_count", "batch_at",
-    "bounded", "draw", "draw_balanced", "draw_fraction", "json_rows", "read_rows", "read_tasks",
-    "read_text", "replay_count", "require_within_each_task", "say", "step_count", "system_prompt",
-    "token_count", "tokenize", "MEMORY_HELP", "REPLAY_HELP",
-    "warn_if_nothing_to_replay", "with_replay",
+    "Example", "FlagParser", "InputError", "MEMORY_HELP", "REPLAY_HELP", "Seed", "Task",
+    "add_flags", "answer_count", "batch_at", "bounded", "draw", "draw_balanced", "draw_fraction",
+    "json_rows", "read_rows", "read_tasks", "read_text", "replay_count", "require_within_each_task",
+    "say", "step_count", "system_prompt", "token_count", "tokenize", "warn_if_nothing_to_replay",
+    "with_replay",
 ]  # fmt: skip
 
 MEMORY_HELP = "the share of each finished task that is kept (default: 0.1, or 200 examples if more)"
 REPLAY_HELP = "the share of each step that is old examples (default: old and new are shuffled)"
+_QUESTIONS_HELP = (
+    "how many questions the model writes about each sentence of your documents, to train on beside "
+    "the text (default: 6 for a chat model, else 0)"
+)
 _EPOCHS_HELP = (
     "passes over each task: one number, or one for each task, as in 5,3,7 "
     "(default: from 1 for a large task to 10 for a small one)"
@@ -85,6 +89,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--tasks", nargs="+", metavar="NAME[:METRIC]", help="in order (default: all, by name)")
     add("--already-learned", nargs="+", metavar="NAME", help="score and remember, but do not train")
     _add_reading_flags(add)
+    add("--questions", type=bounded(int, 0), metavar="N", help=_QUESTIONS_HELP)
     add("--split", choices=["test", "eval"], default="test", help="score on this; tune on eval")
     add("--max-train", type=count, help="training examples per task (default: all)")
     add("--max-test", type=count, help="scored examples per task (default: all)")
@@ -160,6 +165,10 @@ def tokenize(
     )
     tasks, prompt_limit, answer_limit = ilora_core.data.tokens.tokenize(tasks, tokenizer, rules)
     choose(vars(args), max_prompt_tokens=prompt_limit, max_answer_tokens=answer_limit)
+    if "questions" in args and any(e.is_text for task in tasks for e in task.train[:1]):
+        choose(vars(args), questions=6 if args.chat_template else 0)
+        if args.questions and not args.chat_template:
+            raise InputError("--questions needs a chat model with its template; pass --questions 0")
     if vars(args).get("verdict"):
         questions = general_questions(tokenizer, rules, system_prompt(tasks[-1].train))
         tasks[-1] = replace(tasks[-1], general_questions=questions)

@@ -8,15 +8,17 @@ Each prints JSON. docs/scores.md defines the metrics. Scripts also reach the run
 file: its code is in ilora_core/run, and docs/runs.md describes it.
 """
 
+from __future__ import annotations
+
 import argparse
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 if not find_spec("ilora_core"):
     raise SystemExit("error: ilora_core/ is missing; copy it beside this file, or install ilora")
@@ -24,10 +26,12 @@ if not find_spec("ilora_core"):
 import data_prep
 import ilora_core.cli
 from ilora_core.cli import FlagParser, Flags, InputError, bounded, say, show
-from ilora_core.data.examples import Task, system_prompt
+from ilora_core.data.examples import Task, draw, system_prompt
 from ilora_core.data.holdout import untrained
-from ilora_core.data.tables import Row, as_written, read_matrix, read_records, text_field
+from ilora_core.data.tables import Row, read_matrix
+from ilora_core.data.tasks import LOSS_WINDOWS
 from ilora_core.run import folder as run_folder
+from ilora_core.run import stages
 from ilora_core.run.base_model import require_same_base
 from ilora_core.run.config import is_same_content, read_config
 from ilora_core.run.folder import Run, begin, finish_with, last_learner, save_learner, track
@@ -49,6 +53,10 @@ from ilora_core.run.verdict import verdict
 from ilora_core.scoring import questions
 from ilora_core.scoring.answers import METRIC_NAMES, complete_answer
 from ilora_core.scoring.metrics import score
+from ilora_core.scoring.saved import score_predictions
+
+if TYPE_CHECKING:  # it is slow to import
+    from ilora_core.model.learners import Predictor
 
 __all__ = [
     "Results", "Terms", "add_flags", "begin", "choose", "end_step", "finish", "finish_with",
@@ -57,7 +65,6 @@ __all__ = [
 ]  # fmt: skip
 
 Matrix = Sequence[Sequence[float | None]]
-_Predict = Callable[..., Iterable[tuple[int, str]]]  # as from causal_lm.Learner.predictor
 
 
 def add_folder_flags(parser: argparse.ArgumentParser, checkpoint_every: int) -> None:
@@ -152,20 +159,26 @@ def unseen_tasks(folder: Path, args: argparse.Namespace) -> list[Task]:
     return unseen
 
 
-def summarize(R: Matrix, zero_shot: Sequence[float | None] | None = None) -> dict[str, Scores]:
+def summarize(
+    R: Matrix, zero_shot: Sequence[float | None] | None = None, unscored: Set[int] = frozenset()
+) -> dict[str, Scores]:
     """Acc, BWT and FWT after each stage. R[t][j] is the score on task j after learning task t.
 
-    A measure is None where it lacks a score. A single row's Acc spans all tasks.
+    A measure is None where it lacks a score. A single row's Acc spans all tasks. The `unscored`
+    tasks have a loss in place of a score, and are left out.
     """
-    stages, base = range(len(R)), zero_shot or [None] * len(R)
-    # Eq. 5: Acc = mean over j ≤ t of R[t][j]
-    acc = [_mean(R[t][: t + 1] if len(R) > 1 else R[t]) for t in stages]
-    # Eq. 6: BWT = mean over j < t of R[t][j] − R[j][j]
-    bwt = [_mean([_minus(R[t][j], R[j][j]) for j in range(t)]) for t in stages]
-    # FWT: a task's score just before it is learned, against its zero-shot score
-    fwt = [_mean([_minus(R[j - 1][j], base[j]) for j in range(1, t + 1)]) for t in stages]
-    forgetting = [_mean([_drop(R, t, j) for j in range(t)]) for t in stages]
-    return {"acc": acc, "bwt": bwt, "fwt": fwt, "forgetting": forgetting}
+    base = zero_shot or [None] * len(R)
+    measures: dict[str, Scores] = {name: [] for name in MEASURES}
+    for t in range(len(R)):
+        seen = [j for j in range(t + 1 if len(R) > 1 else len(R[t])) if j not in unscored]
+        # Eq. 5: Acc = mean over j ≤ t of R[t][j]
+        measures["acc"].append(_mean([R[t][j] for j in seen]))
+        # Eq. 6: BWT = mean over j < t of R[t][j] − R[j][j]
+        measures["bwt"].append(_mean([_minus(R[t][j], R[j][j]) for j in seen if j < t]))
+        # FWT: a task's score just before it is learned, against its zero-shot score
+        measures["fwt"].append(_mean([_minus(R[j - 1][j], base[j]) for j in seen if 0 < j <= t]))
+        measures["forgetting"].append(_mean([_drop(R, t, j) for j in seen if j < t]))
+    return measures
 
 
 def _drop(R: Matrix, t: int, j: int) -> float | None:
@@ -183,7 +196,9 @@ def _mean(values: Sequence[float | None]) -> float | None:
     return fmean(known) if known and len(known) == len(values) else None
 
 
-def predict_task(task: Task, predict: _Predict) -> list[dict[str, Any]]:
+def predict_task(
+    task: Task, predict: Callable[..., Iterable[tuple[int, str]]]
+) -> list[dict[str, Any]]:
     """Score a task's test examples, each on one process, and gather the rows in order."""
     by_length = sorted(range(len(task.test)), key=lambda i: len(task.test[i].prompt_ids))
     share, rows = by_length[rank() :: world_size()], []
@@ -202,25 +217,12 @@ def predict_task(task: Task, predict: _Predict) -> list[dict[str, Any]]:
     return [gathered[i] for i in range(len(task.test))]
 
 
-def task_score(task: Task, predict: _Predict) -> float:
+def task_score(task: Task, predict: Predictor) -> float:
     return fmean(row["score"] for row in predict_task(task, predict))
 
 
-def _predictions_path(run: Run, stage: int, task: Task) -> Path:
-    return run.folder / "predictions" / f"{stage}-{task.name}.jsonl"
-
-
-def _stored_score(run: Run, stage: int, task: Task) -> float | None:
-    path = _predictions_path(run, stage, task)
-    try:
-        lines = broadcast_file(path).splitlines()
-        return fmean(json.loads(line)["score"] for line in lines) if lines else None
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{path} is damaged; restore it, or use another --out") from None
-
-
-def _ask_general_questions(run: Run, when: str, task: Task, predict: _Predict) -> None:
-    if _general_answers(run, when):
+def _ask_general_questions(run: Run, when: str, task: Task, predict: Predictor) -> None:
+    if stages.stored_general_answers(run.folder, when):
         return
     metric = "edit" if run.settings["chat_template"] else "exact"  # which reads one line alone
     asked = replace(task, name="general questions", metric=metric, test=task.general_questions)
@@ -232,13 +234,15 @@ def _ask_general_questions(run: Run, when: str, task: Task, predict: _Predict) -
     write_json(run.folder / f"general-{when}.json", {"answers": answers})
 
 
-def _general_answers(run: Run, when: str) -> list[bool]:
-    """Which of the general questions the model answered rightly, before or after training."""
-    stored = broadcast_json(run.folder / f"general-{when}.json", "answers")
-    return [questions.is_right(row["question"], row["answer"]) for row in stored.get("answers", [])]
+def _measure_loss(run: Run, stage: int, task: Task, predict: Predictor) -> None:
+    """Documents have a loss on their text, whether or not they are scored on questions too."""
+    windows = draw([example for example in task.train if example.is_text], LOSS_WINDOWS, ("loss",))
+    examples = task.test if task.metric == "loss" else windows
+    if examples and stages.stored_loss(run.folder, stage, task) is None:
+        write_json(stages.loss_path(run.folder, stage, task), {"loss": predict.loss(examples)})
 
 
-def score_stage(run: Run, stage: int, tasks: Sequence[Task], predict: _Predict) -> None:
+def score_stage(run: Run, stage: int, tasks: Sequence[Task], predict: Predictor) -> None:
     """Score every task after `stage` tasks, but for those that were scored before a resume."""
     is_in_turn = run._task in [task.name for task in tasks]  # and not all tasks at once
     if tasks[-1].general_questions and (stage in (0, len(tasks)) or not is_in_turn):
@@ -246,17 +250,18 @@ def score_stage(run: Run, stage: int, tasks: Sequence[Task], predict: _Predict) 
     if run.config["skip_untrained"] and (not stage or is_in_turn):
         tasks = tasks[:stage]
     for task in tasks:
-        if _stored_score(run, stage, task) is not None:
+        _measure_loss(run, stage, task, predict)
+        if task.metric == "loss" or stages.stored_score(run.folder, stage, task) is not None:
             continue
         text = ""
         if is_already_learned(run):  # no step was taken, so the weights are those of the start
-            text = broadcast_file(_predictions_path(run, 0, task)).decode()
+            text = broadcast_file(stages.predictions_path(run.folder, 0, task)).decode()
         if not text:
             rows = predict_task(task, predict)
             text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-        write_text(_predictions_path(run, stage, task), text)
-    if tasks:
-        scores = {task.name: _stored_score(run, stage, task) for task in tasks}
+        write_text(stages.predictions_path(run.folder, stage, task), text)
+    if tasks := [task for task in tasks if task.metric != "loss"]:
+        scores = {task.name: stages.stored_score(run.folder, stage, task) for task in tasks}
         track(run, "score", scores)
         label = f"stage {stage}" if stage else "zero-shot"
         marks = {task.name: " (a training score)" for task in tasks if task.split == "train"}
@@ -264,10 +269,10 @@ def score_stage(run: Run, stage: int, tasks: Sequence[Task], predict: _Predict) 
         say(f"{label}: {', '.join(shown)}")
 
 
-def finish(run: Run, tasks: Sequence[Task], stages: Sequence[str]) -> Results:
-    """Write and print the results. `stages` names what was learned at stage 1, 2 and so on."""
-    scores = [[_stored_score(run, k, task) for task in tasks] for k in range(len(stages) + 1)]
-    R = scores[1:] or scores
+def finish(run: Run, tasks: Sequence[Task], learned: Sequence[str]) -> Results:
+    """Write and print the results. `learned` names what was learned at stage 1, 2 and so on."""
+    folder, count = run.folder, len(learned)
+    scores = [[stages.stored_score(folder, k, task) for task in tasks] for k in range(count + 1)]
     run.results = {
         "format": FORMAT,
         "method": run.config["method"],
@@ -276,28 +281,35 @@ def finish(run: Run, tasks: Sequence[Task], stages: Sequence[str]) -> Results:
         "tasks": [task.name for task in tasks],
         "metrics": [task.metric for task in tasks],
         "training_scores": [task.name for task in tasks if task.split == "train"],
-        "stages": list(stages),
+        "stages": list(learned),
         "zero_shot": scores[0],
-        "R": R,
-        **summarize(R, scores[0]),
+        "R": scores[1:] or scores,
+        "losses": stages.losses(folder, tasks, count),
+        "answer_formats": stages.answer_formats(folder, tasks, count),
     }
+    run.results |= _measures(run.results)
     if system := system_prompt(tasks[-1].train):
         run.results["system"] = system
-    before, after = _general_answers(run, "before"), _general_answers(run, "after")
+    before, after = (stages.stored_general_answers(folder, when) for when in ("before", "after"))
     if before and after:
-        run.results |= verdict(run.config, run.results, read_log(run.folder), before, after)
+        run.results |= verdict(run.config, run.results, read_log(folder), before, after)
     if rank() == 0:
-        write_pictures(run.folder, run.results)
-    write_json(run.folder / "results.json", run.results)  # last: it marks the run as finished
+        write_pictures(folder, run.results)
+    write_json(folder / "results.json", run.results)  # last: it marks the run as finished
     track(run, "result", {name: run.results[name][-1] for name in MEASURES})
     if rank() == 0:
-        (run.folder / "checkpoint.previous.pt").unlink(missing_ok=True)
+        (folder / "checkpoint.previous.pt").unlink(missing_ok=True)
     return report(run)
+
+
+def _measures(results: dict[str, Any]) -> dict[str, Scores]:
+    unscored = {j for j, metric in enumerate(results["metrics"]) if metric == "loss"}
+    return summarize(results["R"], results["zero_shot"], unscored)
 
 
 def report(run: Run) -> Results:
     """Print a finished run's score matrix and measures, its files, and what to do next."""
-    run.results |= summarize(run.results["R"], run.results["zero_shot"])
+    run.results |= _measures(run.results)
     return print_results(run)
 
 
@@ -305,32 +317,6 @@ def _score_matrix(path: Path) -> dict[str, object]:
     by_row = summarize(read_matrix(path))
     names = ("acc", "bwt", "forgetting")
     return {n: by_row[n][-1] for n in names} | {f"{n}_by_row": by_row[n] for n in names}
-
-
-def _answers(row: Row, place: str) -> tuple[str, ...]:
-    """A row's right answers: its `answer`, which may be a list, and any list of `references`."""
-    if isinstance(row.get("answer"), dict):
-        return (json.dumps(as_written(row["answer"])),)
-    lists = [name for name in ("answer", "references") if isinstance(row.get(name), list)]
-    answers = [text_field({name: item}, name, place) for name in lists for item in row[name]]
-    if not answers or ("answer" in row and "answer" not in lists):
-        answers.insert(0, text_field(row, "answer", place))
-    return tuple(answers)
-
-
-def _score_predictions(path: Path, metric: str) -> dict[str, object]:
-    scores = []
-    is_header = {"answer", "prediction"}.issubset
-    for place, row in read_records(path, is_header, "answer and prediction"):
-        given = [name for name in ("prompt", "source") if row.get(name) is not None]
-        texts = {name: text_field(row, name, place) for name in given}
-        answers, source = _answers(row, place), texts.get("source") or texts.get("prompt", "")
-        if metric == "sari" and not source:
-            raise InputError(f"{place}: sari needs the original text; add 'source' or 'prompt'")
-        scores.append(score(metric, text_field(row, "prediction", place), answers, source))
-    if not scores:
-        raise InputError(f"{path} has no rows; add some with an answer and a prediction")
-    return {"score": fmean(scores), "count": len(scores)}
 
 
 def _score_run(folder: Path, given: Flags) -> dict[str, object]:
@@ -350,13 +336,14 @@ def _score_run(folder: Path, given: Flags) -> dict[str, object]:
     tokenizer = causal_lm.load_tokenizer(args, learner)
     tasks = data_prep.tokenize(tasks, tokenizer, args)
     predict = causal_lm.load_saved_learner(args, tasks, learner).predictor(tokenizer, args)
-    scores = {task.name: task_score(task, predict) for task in tasks}
+    scores = {task.name: task_score(task, predict) for task in tasks if task.metric != "loss"}
     return {
         "learner": learner and str(learner),
         "metrics": {task.name: task.metric for task in tasks},
         "scores": scores,
+        "losses": {task.name: predict.loss(task.test) for task in tasks if task.metric == "loss"},
         "training_scores": [task.name for task in tasks if task.split == "train"],
-        "acc": fmean(scores.values()),
+        "acc": _mean(list(scores.values())),
     }
 
 
@@ -383,7 +370,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.command == "matrix":
         output = _score_matrix(args.path)
     elif args.command == "predictions":
-        output = _score_predictions(args.path, args.metric)
+        output = score_predictions(args.path, args.metric)
     else:
         output = _score_run(args.path, vars(args))
     show(json.dumps(output, indent=2, ensure_ascii=False))

@@ -22,8 +22,8 @@ from ilora_core.cli import show
 from ilora_core.data.encoding import cut_middle
 from ilora_core.data.formatter import Formatter
 from ilora_core.data.turns import Chat, example_of, turn
+from ilora_core.run.card import system_prompt_in
 from ilora_core.run.processes import default_dtype, device, start_processes, world_size
-from ilora_core.run.storage import broadcast_json
 
 
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -48,7 +48,7 @@ def _read_source(given: argparse.Namespace) -> tuple[argparse.Namespace, Path | 
     own = {"model": given.source, "device": given.device}
     own["dtype"] = default_dtype(device(given.device))
     args = argparse.Namespace(**runs.default_flags() | limits | own)
-    return args, None, broadcast_json(folder / "training.json").get("system", "")
+    return args, None, system_prompt_in(folder)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -2,7 +2,7 @@
 
 Runs that differ in --seed alone make one row: their mean, and its 95% interval by Student's t. One
 table's intervals also cover the orders and the test set. Runs of per_task.py add forward transfer.
-Writes compare.md, .csv, .tex, .json and .png.
+Writes compare.md, .csv, .json and .png. Each table is a LaTeX file too, the first compare.tex.
 
     python analysis/compare.py runs/* --against er --out DIR
 """
@@ -26,7 +26,8 @@ from analysis.common import intervals, runs, style
 from analysis.common.intervals import Estimate, estimate, terms_of, total
 from data_prep import InputError
 from ilora_core.run.finished import Finished
-from ilora_core.run.report import draw_scores, drawable
+from ilora_core.run.report import draw_scores, drawable, score_table
+from ilora_core.run.storage import write_text
 
 Figures = dict[tuple[str, str], float | None]  # by table and column
 Table = dict[str, dict[str, Estimate]]  # by row and column
@@ -174,7 +175,13 @@ def as_markdown(results: dict[str, Any]) -> str:
         f"## {TITLES[name].format(**results)}\n\n{style.markdown(as_rows(name, table))}\n"
         for name, table in results["tables"].items()
     ]
-    return "\n".join([*parts, _note(results), ""])
+    parts.append(_note(results) + "\n")
+    for label, matrix in results["matrices"].items():
+        if matrix["answer_formats"]:
+            table, notes = score_table(matrix)
+            table[1][0], table[0][0] = "metric", label
+            parts.append("\n\n".join(["## Mean scores", style.markdown(table), *notes]) + "\n")
+    return "\n".join(parts)
 
 
 def as_csv(results: dict[str, Any]) -> str:
@@ -193,18 +200,19 @@ def as_csv(results: dict[str, Any]) -> str:
     return content if content.isascii() else "\ufeff" + content  # the mark is for Excel
 
 
-def as_latex(results: dict[str, Any]) -> str:
+def as_latex(results: dict[str, Any], name: str) -> str:
     signs = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     signs |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$"}
     signs |= {sign: "\\" + sign for sign in "&%$#_{}"} | {"[": "{[}", "*": "{*}"}
-    escapes, lines = str.maketrans(signs), []
-    for name, table in results["tables"].items():
-        rows = [[cell.translate(escapes) for cell in row] for row in as_rows(name, table)]
-        header, *body = (" & ".join(row) + r" \\" for row in rows)
-        caption = f"{TITLES[name].format(**results)}. {_note(results)}".translate(escapes)
-        lines += [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
-        lines += [rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}", r"\hline", header]
-        lines += [r"\hline", *body, r"\hline", r"\end{tabular}", r"\end{table}", ""]
+    escapes = str.maketrans(signs)
+    rows = [
+        [cell.translate(escapes) for cell in row] for row in as_rows(name, results["tables"][name])
+    ]
+    header, *body = (" & ".join(row) + r" \\" for row in rows)
+    caption = f"{TITLES[name].format(**results)}. {_note(results)}".translate(escapes)
+    lines = [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
+    lines += [rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}", r"\hline", header]
+    lines += [r"\hline", *body, r"\hline", r"\end{tabular}", r"\end{table}", ""]
     return "\n".join(lines)
 
 
@@ -217,6 +225,12 @@ def mean_matrix(group: Sequence[Finished]) -> dict[str, Any]:
     R = [mean_row(rows) for rows in zip(*(run.results["R"] for run in group), strict=True)]
     names = {key: group[0].results[key] for key in ("tasks", "metrics", "stages")}
     names["training_scores"] = group[0].results.get("training_scores", [])
+    formats = [run.results.get("answer_formats", {}) for run in group]
+    names["answer_formats"] = {
+        task: own | {"valid_by_stage": mean_row(f[task]["valid_by_stage"] for f in formats)}
+        for task, own in formats[0].items()
+        if all(task in other for other in formats)
+    }
     return names | {"zero_shot": mean_row(run.results["zero_shot"] for run in group), "R": R}
 
 
@@ -249,7 +263,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if len(scripts - {None, ""}) > 1:
             data_prep.say(f"The runs of {label} came from {len(scripts)} versions of its script")
     numbered = [f"task {k}" for k in range(1, len(tasks) + 1)]
-    results = {
+    results: dict[str, Any] = {
         "tasks": tasks,
         "against": against,
         "runs": {n: [str(run.folder) for run in finished if run.label == n] for n in groups},
@@ -258,7 +272,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     }
     output = runs.Output("compare", args, finished)
     if not output.results:
-        texts = {"md": as_markdown(results), "csv": as_csv(results), "tex": as_latex(results)}
+        texts = {
+            "md": as_markdown(results),
+            "csv": as_csv(results),
+            "tex": as_latex(results, "summary"),
+        }
+        for name in results["tables"].keys() - {"summary"}:
+            write_text(args.out / f"compare-{name}.tex", as_latex(results, name))
         output.finish(results, draw(results), **texts)
     output.report(as_markdown(results).rstrip())
 

@@ -125,7 +125,9 @@ def _read_tasks(
         tasks = []
     else:
         tasks = eval.unseen_tasks(run.folder, args)
-    return [replace(task, test=task.test[: given.max_test]) for task in tasks]
+    return [
+        replace(task, test=task.test[: given.max_test]) for task in tasks if task.metric != "loss"
+    ]
 
 
 def _prompts(

@@ -96,6 +96,9 @@ def require_same_data(runs: Sequence[Finished], any_order: bool = False) -> None
         files = {f"the content of {n}": d[:8] for n, d in known_digests(run).items() if "/" in n}
         return {"--tasks": sorted(run.flags["tasks"])} | order | flags | files
 
+    if "loss" in runs[0].results["metrics"]:
+        fix = "put a test.jsonl with questions beside its documents, and train again"
+        raise InputError(f"a task of {runs[0].folder} has a loss and no score; {fix}")
     first = described(runs[0])
     for run in runs[1:]:
         for name, value in described(run).items():

@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 import data_prep
 from data_prep import Example, InputError, say
-from ilora_core.data.encoding import encode
+from ilora_core.data.encoding import encode, text_start
 
 
 def read_texts(paths: Sequence[str]) -> dict[str, str]:
@@ -26,10 +26,9 @@ def text_windows(
     if len(ids) > most:
         say(f"{name}: the loss is on its first {most} tokens; --text-tokens reads more")
     ids, end = ids[:most], tokenizer.eos_token_id
-    start = end if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     windows = []
     for first in range(0, len(ids), size):
-        prompt, answer = [start], ids[first : first + size]
+        prompt, answer = [text_start(tokenizer)], ids[first : first + size]
         if getattr(tokenizer, "is_encoder_decoder", False):
             prompt, answer = [*answer[: len(answer) // 2], end], answer[len(answer) // 2 :]
         windows.append(Example("", "", prompt_ids=tuple(prompt), answer_ids=tuple(answer)))

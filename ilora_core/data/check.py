@@ -5,10 +5,18 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import TYPE_CHECKING
 
+from ilora_core.data.documents import with_title
 from ilora_core.data.examples import Example, Task
 from ilora_core.data.layouts import Fields
+from ilora_core.data.reading import Splits, read_splits
 from ilora_core.data.splits import split_files, task_sources
-from ilora_core.data.tasks import Splits, check_answers, chosen_tasks, read_splits, training_rows
+from ilora_core.data.tasks import (
+    Sampling,
+    check_answers,
+    chosen_tasks,
+    document_task,
+    training_rows,
+)
 from ilora_core.scoring.answers import infer_metric
 
 if TYPE_CHECKING:
@@ -24,6 +32,12 @@ def describe_tasks(
     for name, splits in read_splits(sources, metrics, {"test", "eval"}, fields, seed).items():
         if "copy of test" in splits:
             splits["eval"] = splits.pop("copy of test")
+        if splits["train"][0].is_text:
+            task = document_task(name, metrics[name], splits, Sampling(seed=seed))
+            counts = {split: len(examples) for split, examples in splits.items()}
+            lengths = _lengths([window.answer for window in task.train])
+            yield task, {"counts": counts, "metric": task.metric, "window_characters": lengths}
+            continue
         metric = metrics[name] or infer_metric([example.answer for example in splits["train"]])
         check_answers(name, metric, splits["test"] + splits.get("eval", []))
         train, split = training_rows(name, splits["train"], splits["test"], "test")
@@ -56,6 +70,8 @@ def _lengths(texts: list[str]) -> dict[str, float]:
 
 
 def shown_texts(example: Example) -> dict[str, object]:
+    if example.is_text:
+        return {"prompt": "", "answer": with_title(example)}
     shown: dict[str, object] = {"prompt": example.prompt, "answer": example.answer}
     if example.references:
         shown["references"] = example.references

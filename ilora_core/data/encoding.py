@@ -28,6 +28,11 @@ def start_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     return first if first == [tokenizer.bos_token_id] else []
 
 
+def text_start(tokenizer: PreTrainedTokenizerBase) -> int:
+    """The token that a text follows. A model with no start token has the last text's end there."""
+    return int(tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id)
+
+
 def control_tokens(tokenizer: PreTrainedTokenizerBase) -> list[str]:
     """The special tokens, as text, the longest first."""
     tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]

@@ -35,6 +35,7 @@ class Example:
     references: tuple[str, ...] = ()  # all the right answers, where there are several
     answer_limit: int | None = None  # of tokens to decode, where that is below the run's limit
     chat: str = ""  # the whole chat as JSON, where it has more than `turns` can hold, such as tools
+    is_text: bool = False  # a window of a document: `prompt` is its title, and all tokens have loss
 
     @property
     def ids(self) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """Rows to examples. Whatever its layout, a row becomes a list of turns that ends in the answer."""
 
+import contextlib
 import shlex
 from collections import Counter
 from collections.abc import Sequence
@@ -10,12 +11,13 @@ from typing import NamedTuple
 from ilora_core.cli import InputError, say
 from ilora_core.data import layouts
 from ilora_core.data.answer_values import answer_turns
+from ilora_core.data.documents import DOCUMENT_SUFFIXES, read_document, text_rows
 from ilora_core.data.examples import Example
 from ilora_core.data.layouts import Fields
 from ilora_core.data.options import Numbered, first_number, numbered
 from ilora_core.data.parts import Parts
 from ilora_core.data.rows import find_rows
-from ilora_core.data.tables import EmptyField, Row, text_field
+from ilora_core.data.tables import EmptyField, Row, file_format, text_field
 from ilora_core.data.turns import (
     Chat,
     Message,
@@ -60,7 +62,7 @@ def read_examples(
 ) -> list[Example]:
     """A file's examples. Fields that are not named are found by the usual names."""
     fields, remarks = layouts.named_fields(prompt_fields, answer_field), Remarks()
-    examples = read_file(path, task, fields, remarks)
+    examples = _read_pairs(path, task, fields, remarks)
     for line in remarks.lines(fields):
         say(f"{path}: {line}")
     return examples
@@ -79,6 +81,21 @@ class _Read(NamedTuple):
 
 
 def read_file(path: Path, task: str, fields: Fields, remarks: Remarks) -> list[Example]:
+    """A file's prompts with their answers or, if it holds plain text, the windows of that."""
+    if file_format(path) in DOCUMENT_SUFFIXES:
+        return read_document(path, task, fields.encoding)
+    try:
+        return _read_pairs(path, task, fields, remarks)
+    except InputError:
+        with contextlib.suppress(InputError):  # the first fault says more
+            if fields.answer in ("", "text") and (
+                windows := text_rows(path, task, fields.encoding)
+            ):
+                return windows
+        raise
+
+
+def _read_pairs(path: Path, task: str, fields: Fields, remarks: Remarks) -> list[Example]:
     rows: list[_Read] = []
     empty: list[str] = []
     unused = UnusedFields()

@@ -16,6 +16,8 @@ Examples = list[Example]
 
 def prompts_in(example: Example) -> list[str]:
     """Every prompt whose answer an example holds: those of its earlier turns, and its own."""
+    if example.is_text:  # it has no prompt, and is known by its text
+        return [example.answer]
     turns = [turn(role, text) for role, text in example.turns]
     answers = [n for n, message in enumerate(turns) if n and message["role"] == "assistant"]
     return [*(plain_prompt(turns[:n]) for n in answers), example.prompt]
@@ -23,10 +25,11 @@ def prompts_in(example: Example) -> list[str]:
 
 def untrained(scored: Sequence[Example], train: Iterable[Example]) -> Examples:
     """The scored examples whose prompt is answered nowhere in `train`."""
-    unseen = {example.prompt for example in scored}
+    keys = [example.answer if example.is_text else example.prompt for example in scored]
+    unseen = set(keys)
     for example in train:
         unseen.difference_update(prompts_in(example))
-    return [example for example in scored if example.prompt in unseen]
+    return [example for example, key in zip(scored, keys, strict=True) if key in unseen]
 
 
 def without_scored(train: Examples, scored: Sequence[Example]) -> Examples:

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ilora_core.cli import InputError
+from ilora_core.data.documents import DOCUMENT_SUFFIXES, document_files
 from ilora_core.data.tables import SUFFIXES, file_format
 from ilora_core.data.text import read_text
 
 SPLITS = ("train", "test", "eval")
 _STEMS = {"train": "train", "test": "test", "eval": "(?:eval|validation|valid|val|dev)"}
 _SHARD = r"-(\d+)-of-(\d+)"
-_FORMATS = f"{', '.join(SUFFIXES)}, with or without .gz"
+_FORMATS = f"{', '.join(SUFFIXES + DOCUMENT_SUFFIXES)}, with or without .gz"
 
 
 def _stem(path: Path) -> str:
@@ -42,9 +43,9 @@ def task_sources(data: Sequence[str]) -> dict[str, Path]:
 
 
 def _sources_in(path: Path) -> list[Path]:
-    """A file is a task, as is a folder with a train file. Any other folder holds tasks."""
+    """A file is a task, as is a folder of documents or with a train file. Others hold tasks."""
     if path.is_file():
-        if file_format(path) not in SUFFIXES:
+        if file_format(path) not in SUFFIXES + DOCUMENT_SUFFIXES:
             raise InputError(f"--data {path} is not a file that a run can read; use {_FORMATS}")
         return [path]
     if not path.is_dir():
@@ -54,6 +55,8 @@ def _sources_in(path: Path) -> list[Path]:
     if (path / "dataset_dict.json").is_file() or _saved_files(path / "train"):
         return [path]
     if _named_files(path, "train") and not any(_named_files(f, "train") for f in folders):
+        return [path]
+    if document_files(path):
         return [path]
     files = sorted((p for p in inside if file_format(p) in SUFFIXES), key=_with_numbers_in_order)
     if not folders and not files:
@@ -99,7 +102,7 @@ def split_files(folder: Path, split: str) -> list[Path]:
         if kind in SUFFIXES or _saved_files(path):
             name = split + path.name[len(_stem(path)) :]
             raise InputError(f"{path} is not read, because of its name; rename it to {name}")
-        fix = f"save it as {split} with one of {_FORMATS}, or move it away"
+        fix = f"save it as {split} with one of {', '.join(SUFFIXES)}, or move it away"
         raise InputError(f"{path} is not a file that a run can read; {fix}")
     if len({path.with_name(re.sub(rf"{_SHARD}[^.]*", "-", path.name)) for path in files}) > 1:
         first, last = (path.relative_to(folder) for path in (files[0], files[-1]))

@@ -1,32 +1,28 @@
-"""Files to tasks: splits, hold-outs and samples."""
+"""Splits to tasks: which examples a run trains on and scores, and for how long."""
 
-import contextlib
-import filecmp
 import hashlib
 import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from ilora_core.cli import InputError, say
 from ilora_core.data.demo import demo_stream
 from ilora_core.data.examples import Example, Seed, Task, shuffled_range
-from ilora_core.data.fields import Remarks, read_file
 from ilora_core.data.holdout import hold_out, untrained, without_scored
 from ilora_core.data.layouts import Fields
-from ilora_core.data.splits import folder_remarks, require_whole, split_files, task_sources
-from ilora_core.data.tables import SUFFIXES
-from ilora_core.scoring.answers import KNOWN_METRICS, METRIC_NAMES, infer_metric, stated_letter
+from ilora_core.data.reading import Splits, read_splits
+from ilora_core.data.splits import task_sources
+from ilora_core.scoring.answers import KNOWN_METRICS, TASK_METRICS, infer_metric, stated_letter
 
-Splits = dict[str, list[Example]]
+LOSS_WINDOWS = 100  # the loss on documents that are trained on is taken on this many windows
 
 
 def task_name(spec: str) -> str:
     """The name in a NAME or a NAME:METRIC. A shell completes a folder's name with a slash."""
     name, _, metric = spec.rpartition(":")
-    return (name if name and metric in METRIC_NAMES else spec).rstrip("/\\")
+    return (name if name and metric in TASK_METRICS else spec).rstrip("/\\")
 
 
 @dataclass(frozen=True)
@@ -60,7 +56,10 @@ def read_tasks(
         splits = read_splits(sources, metrics, wanted, fields, sampling.seed)
     tasks: list[Task] = []
     for name, metric in metrics.items():
-        task = _make_task(name, metric, splits.pop(name), sampling, fields.separates_splits)
+        if splits[name]["train"][0].is_text:
+            task = document_task(name, metric, splits.pop(name), sampling)
+        else:
+            task = _make_task(name, metric, splits.pop(name), sampling, fields.separates_splits)
         tasks.append(_apart_from(tasks, task) if fields.separates_splits else task)
     return tasks
 
@@ -81,8 +80,8 @@ def chosen_tasks(
         if name not in available:
             flag = "--already-learned" if spec in learned else "--tasks"
             raise InputError(f"{flag}: no {name!r} in {where}; choose from {', '.join(available)}")
-        if metric and metric not in METRIC_NAMES:
-            raise InputError(f"--tasks {spec}: choose a metric from {', '.join(METRIC_NAMES)}")
+        if metric and metric not in TASK_METRICS:
+            raise InputError(f"--tasks {spec}: choose a metric from {', '.join(TASK_METRICS)}")
         if name in metrics:
             raise InputError(f"--tasks names {name} twice; to repeat a task, copy its folder")
         metrics[name] = metric or KNOWN_METRICS.get(name, "")
@@ -90,8 +89,11 @@ def chosen_tasks(
 
 
 def usual_epochs(task: Task) -> int:
-    """A small task takes more passes, until the model has seen about 800 examples."""
-    return min(math.ceil(800 / len(task.train)), 10)
+    """A small task takes more passes, until the model has seen about 800 examples.
+
+    Documents take fewer, since each pass also holds the questions that are written about them.
+    """
+    return min(math.ceil(800 / len(task.train)), 3 if task.train[0].is_text else 10)
 
 
 def usual_batch_size(tasks: Sequence[Task]) -> int:
@@ -112,70 +114,28 @@ def epochs_per_task(epochs: Any, tasks: int, learned: int = 0) -> list[Any]:
     return [1] * (tasks - len(epochs)) + epochs
 
 
-def read_splits(
-    sources: dict[str, Path], metrics: dict[str, str], wanted: set[str], fields: Fields, seed: int
-) -> dict[str, Splits]:
-    """Each task's train split and those `wanted`, whole. Says what it passes over."""
-    tasks, found = {}, set()
-    for name, metric in metrics.items():
-        remarks = Remarks()
-        splits = _read_task(sources[name], name, wanted, fields, remarks)
-        if metric == "sari":
-            remarks.unused.pop("source", None)
-        for line in remarks.lines(fields):
-            say(f"{name}: {line}")
-        if not split_files(sources[name], "test"):  # also for --split eval: tuning never sees it
-            splits["train"], splits["test"] = hold_out(
-                splits["train"], "test", seed, fields.separates_splits
-            )
-        for split in wanted & splits.keys():
-            if not fields.is_older and _is_unlabelled(splits[split], splits["train"]):
-                fix = f"move the {split} file away, and a part of train is held out in its place"
-                raise InputError(f"{name}: every {split} answer is -1, which means no label; {fix}")
-        tasks[name] = splits
-        found |= remarks.added
-    if missing := [name for name in fields.added if name not in found]:
-        raise InputError(f"--prompt-field +{missing[0]}: no row has that field; check its spelling")
-    return tasks
-
-
-def _read_task(
-    folder: Path, name: str, wanted: set[str], fields: Fields, remarks: Remarks
-) -> Splits:
-    if folder.is_file():
-        return {"train": read_file(folder, name, fields, remarks)}
-    if not split_files(folder, "train"):
-        fix = f"add train.jsonl, or another of {', '.join(SUFFIXES)}"
-        raise InputError(f"{folder} has no train file; {fix}")
-    files = {
-        s: split_files(folder, s) for s in ("train", "test", "eval") if s in {"train", *wanted}
-    }
-    for split in [] if fields.is_older else files:
-        require_whole(folder, split)
-    for line in folder_remarks(folder):
-        say(line)
-
-    def read(paths: list[Path], remarks: Remarks) -> list[Example]:
-        return [example for path in paths for example in read_file(path, name, fields, remarks)]
-
-    splits: Splits = {split: read(paths, remarks) for split, paths in files.items() if paths}
-    # A run that does not score the test file, or does not use eval, is not stopped by its faults.
-    with contextlib.suppress(InputError, OSError):
-        evals, tests = split_files(folder, "eval"), split_files(folder, "test")
-        if "eval" in splits:
-            is_copy = set(splits["eval"]) <= set(splits.get("test") or read(tests, Remarks()))
-        else:
-            is_copy = bool(evals and tests) and filecmp.cmp(evals[0], tests[0], shallow=False)
-        if is_copy:
-            say(f"{name}: {evals[0].name} is the same as {tests[0].name}, so it is never tuned on")
-            if "eval" in splits:
-                splits["copy of test"] = splits.pop("eval")
-    return splits
-
-
-def _is_unlabelled(examples: list[Example], train: list[Example]) -> bool:
-    is_blank = all(example.answer.strip() in ("-1", "-1.0") for example in examples)
-    return is_blank and not all(example.answer == examples[0].answer for example in train)
+def document_task(name: str, metric: str, splits: Splits, sampling: Sampling) -> Task:
+    """Documents are learned whole. They are scored on a file of questions, or else by the loss."""
+    split, seed = sampling.split, sampling.seed
+    if (split == "eval" or sampling.needs_validation) and "eval" not in splits:
+        fix = "put an eval.jsonl with questions or other text in their folder"
+        raise InputError(f"{name}: no document is held out for --split eval or --eval-every; {fix}")
+    digests = _digests(name, splits, ["train", "test", "eval"])
+    held = {e.answer for part in ("test", "eval") for e in splits.get(part, []) if e.is_text}
+    train = [window for window in splits["train"] if window.answer not in held]
+    if not train:
+        raise InputError(f"{name}: all of its text is also in its test or eval file; remove that")
+    train = _sample(train, sampling.max_train, (seed, name, "train"))
+    if split in splits:
+        test = _sample(splits[split], sampling.max_test, (seed, name, "test"))
+    else:
+        split, test = "train", _sample(train, sampling.max_test or LOSS_WINDOWS, (seed, name))
+    if test[0].is_text and metric not in ("", "loss"):
+        fix = "put a test.jsonl with questions and answers in their folder"
+        raise InputError(f"--tasks {name}:{metric} needs answers, and documents have none; {fix}")
+    metric = metric or ("loss" if test[0].is_text else "contains")
+    validation = splits["eval"] if sampling.needs_validation else []
+    return Task(name, metric, train, test, digests, validation=validation, split=split)
 
 
 def _make_task(name: str, metric: str, splits: Splits, sampling: Sampling, separates: bool) -> Task:

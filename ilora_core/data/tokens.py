@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ilora_core.cli import InputError, say
-from ilora_core.data.encoding import control_tokens, cut_middle
+from ilora_core.data.documents import with_title
+from ilora_core.data.encoding import control_tokens, cut_middle, encode, text_start
 from ilora_core.data.examples import Example, Task, draw
 from ilora_core.data.formatter import Formatter, Pass
 from ilora_core.data.turns import Chat, example_of, turn
@@ -41,6 +42,11 @@ def tokenize(
 ) -> tuple[list[Task], int, int]:
     """The tasks with their tokens, and the limits on prompts and on answers that were applied."""
     formatter = Formatter(tokenizer, rules.chat_template)
+    for task in tasks:
+        if task.train and task.train[0].is_text and formatter.is_encoder_decoder:
+            fix = "choose a causal model, or give rows with a prompt and an answer"
+            cause = f"{task.name} is plain text, which an encoder-decoder model cannot learn from"
+            raise InputError(f"{cause}; {fix}")
     passes = [_passes(t, formatter, rules, rules.max_prompt_tokens or _NO_LIMIT) for t in tasks]
     everything = [one for own in passes for part in own.values() for one in part]
     limits = _limits(everything, rules, formatter.is_encoder_decoder)
@@ -51,8 +57,11 @@ def tokenize(
         _warn_of_control_tokens(task, tokenizer)
         say(_summary(task, own, *limits))
         train, test, validation = ([_cut(one, *limits) for one in part] for part in own.values())
-        if rules.stops_early:
+        if rules.stops_early and test:
             test = _with_answer_limits(test, train)
+        train += _windows(task.train, tokenizer, rules.room)
+        test += _windows(task.test, tokenizer, rules.room)
+        validation += _windows(task.validation, tokenizer, rules.room)
         tokenized.append(replace(task, train=train, test=test, validation=validation))
     if formatter.template and formatter.template.spelled:
         parts = ", ".join(formatter.template.spelled)
@@ -61,15 +70,29 @@ def tokenize(
 
 
 def _passes(task: Task, formatter: Formatter, rules: TokenRules, limit: int) -> _Passes:
-    drawn = [_with_one_reference(example, rules.seed) for example in task.train]
+    parts = task.train, task.test, task.validation
+    train, test, validation = ([e for e in part if not e.is_text] for part in parts)
+    drawn = [_with_one_reference(example, rules.seed) for example in train]
     try:
         return {
             "train": list(formatter.passes(drawn, limit, rules.train_turns)),
-            "test": list(formatter.passes(task.test, limit, "score")),
-            "validation": list(formatter.passes(task.validation, limit, rules.train_turns)),
+            "test": list(formatter.passes(test, limit, "score")),
+            "validation": list(formatter.passes(validation, limit, rules.train_turns)),
         }
     except InputError as error:
         raise InputError(f"{task.name}: {error}") from None
+
+
+def _windows(
+    examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase, room: int
+) -> list[Example]:
+    """The windows among these, with loss on every token. One that does not fit becomes several."""
+    windows, start = [e for e in examples if e.is_text], (text_start(tokenizer),)
+    return [
+        replace(window, prompt_ids=start, answer_ids=tuple(ids[first : first + room - 1]))
+        for window, ids in zip(windows, encode(tokenizer, [*map(with_title, windows)]), strict=True)
+        for first in range(0, len(ids), room - 1)
+    ]
 
 
 def _limits(passes: Sequence[Pass], rules: TokenRules, has_encoder: bool) -> tuple[int, int]:
@@ -125,6 +148,14 @@ def general_questions(
     return prompt_examples(tokenizer, texts, rules.chat_template, limit, system)
 
 
+def answered_examples(
+    tokenizer: PreTrainedTokenizerBase, pairs: Sequence[Example], limit: int
+) -> list[Example]:
+    """Prompts and answers as chats, each within `limit` tokens."""
+    passes = Formatter(tokenizer, chat_template=True).passes(pairs, limit // 2, "last")
+    return [_cut(one, limit // 2, limit // 2 - 1) for one in passes]
+
+
 def _with_one_reference(example: Example, seed: int) -> Example:
     if not example.references:
         return example
@@ -143,6 +174,10 @@ def _cut(one: Pass, prompt_limit: int, answer_limit: int) -> Example:
 
 def _summary(task: Task, passes: _Passes, prompt_limit: int, answer_limit: int) -> str:
     counts = [f"{len(task.train)} train", f"{len(task.test)} {task.split}"]
+    if task.train and task.train[0].is_text:
+        counts[0] = f"{len(task.train)} windows of text"
+        if task.split == "train":
+            counts[1] = "none held out"
     if (count := len(passes["train"])) > len(task.train):
         counts[0] += f" (as {count} examples, since some turns need a pass of their own)"
     if task.validation:

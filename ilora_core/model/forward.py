@@ -1,17 +1,19 @@
 """A model's loss, logits and hidden states on a micro-batch, by the fast or the padded path."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from ilora_core.data.examples import Example
+from ilora_core.data.examples import Example, answer_count
 from ilora_core.model import padded
 from ilora_core.model.fast.packing import Prefix, is_fast, logits_at, pack
 from ilora_core.model.inputs import mixed_precision, upload
 from ilora_core.model.towers import without_head
 from ilora_core.model.weights import Model, unwrapped
+from ilora_core.run.gradients import micro_batches
 
 
 def answer_loss(model: Model, batch: Sequence[Example], soft: Tensor | None = None) -> Tensor:
@@ -63,3 +65,15 @@ def hidden_states(
         output = without_head(model)(**layout.inputs(model, soft), output_hidden_states=all_layers)
     places = upload([place for path in layout.paths for place in path], model.device)
     return padded.states_of(output).squeeze(0).index_select(0, places).float()
+
+
+@torch.no_grad()
+def mean_loss(
+    loss_of: Callable[[list[Example]], Tensor], examples: Sequence[Example], max_tokens: int
+) -> float:
+    """The loss per answer token over all processes, with no gradient."""
+    total = torch.zeros((), dtype=torch.float64)
+    for batch in micro_batches(examples, max_tokens):
+        total += loss_of(batch).item()
+    dist.all_reduce(total)
+    return total.item() / answer_count(examples)

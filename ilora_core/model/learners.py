@@ -1,22 +1,21 @@
 """What a method has after a task: an adapter, a soft prompt, or a pool of either."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from peft import PeftModel
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from ilora_core.data.examples import Example
+from ilora_core.data.examples import Example, answer_count
 from ilora_core.model.decoding import Settled, generate
 from ilora_core.model.fast.cache import DECODING_FACTOR
-from ilora_core.model.forward import hidden_states
+from ilora_core.model.forward import answer_loss, hidden_states, mean_loss
 from ilora_core.model.weights import Model, vocabulary_size, weights_swapped
 from ilora_core.run.gradients import group_by_length
-
-Predict = Callable[..., Iterable[tuple[int, str]]]  # `generate`, for one task
 
 
 def with_soft_prompt(example: Example, rows: Iterable[int]) -> Example:
@@ -122,3 +121,28 @@ class Learner:
         for indices, group, soft in self.groups(examples, max_tokens):
             for i, text in generate(self.model, tokenizer, group, limit, max_tokens, soft, settled):
                 yield indices[i], text
+
+
+@dataclass
+class Predictor:
+    """A learner as it is scored: by its answers, or on plain text by its loss."""
+
+    learner: Learner
+    tokenizer: PreTrainedTokenizerBase
+    limit: int  # of tokens in an answer
+    max_tokens: int  # in a forward pass
+    full_text: bool
+
+    def __call__(
+        self, examples: Sequence[Example], settled: Settled = None, limit: int | None = None
+    ) -> Iterator[tuple[int, str]]:
+        settled, limit = None if self.full_text else settled, limit or self.limit
+        return self.learner.predict(self.tokenizer, limit, self.max_tokens, examples, settled)
+
+    def loss(self, examples: Sequence[Example]) -> float:
+        """The mean loss a token, in nats. Every process passes all the examples."""
+        total = 0.0
+        for _, group, soft in self.learner.groups(examples, self.max_tokens):
+            loss_of = partial(answer_loss, self.learner.model, soft=soft)
+            total += mean_loss(loss_of, group, self.max_tokens) * answer_count(group)
+        return total / answer_count(examples)

@@ -1,6 +1,8 @@
 """Load a frozen model: in 32, 16 or 4 bits, whole or sharded, with or without an adapter."""
 
 import importlib.util
+import logging
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -136,7 +138,11 @@ def read_head(name: str, revision: str | None) -> Tensor | None:
     weights = outline.named_parameters(remove_duplicate=False)
     places = {key: "cpu" if any(w is table for table in tables) else "meta" for key, w in weights}
     places |= {key: "cpu" for key, _ in outline.named_buffers()}
-    return read_weights(name, revision, "float32", device_map=places).get_output_embeddings().weight
+    # Accelerate would warn of the weights that are left out, which is what is wanted here.
+    logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        model = read_weights(name, revision, "float32", device_map=places)
+    return model.get_output_embeddings().weight
 
 
 def read_weights(

@@ -9,6 +9,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import cycle, islice, takewhile
 from os.path import commonprefix
 from pathlib import Path
@@ -17,8 +18,10 @@ from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from ilora_core.cli import InputError, say
+from ilora_core.data.documents import sentences
+from ilora_core.data.encoding import encode, text_start
 from ilora_core.data.examples import Example, Seed, draw
-from ilora_core.data.tokens import encode_prompts, prompt_examples
+from ilora_core.data.tokens import answered_examples, encode_prompts, prompt_examples
 from ilora_core.model.decoding import sample
 from ilora_core.model.weights import Model
 from ilora_core.run.processes import gather
@@ -35,6 +38,8 @@ _SUBJECTS = [
     "animals", "art", "books", "cities", "computers", "countries", "food", "health", "history",
     "language", "money", "music", "numbers", "science", "space", "sport",
 ]  # fmt: skip
+_REQUEST = "{title}\n{sentence}\n\nWrite one short question that this text answers."
+_QUESTION_WORDS = ["What", "What", "Which", "Who", "How", "Wh"]
 _SENTENCE_END = re.compile(r"(?<=\?)|(?<=[.!])\s|\n")
 
 
@@ -74,6 +79,36 @@ def own_samples(
     return samples
 
 
+def questions_about(
+    model: Model,
+    tokenizer: PreTrainedTokenizerBase,
+    windows: Sequence[Example],
+    count: int,
+    seed: Seed,
+    max_tokens: int,
+) -> list[Example]:
+    """Up to `count` questions on each sentence of a text, as chats.
+
+    The answer to each is that sentence itself, so that the model can invent no fact.
+    """
+    writer = _Writer(model, tokenizer, seed, 24, max_tokens, chat_template=True)
+    facts = list(dict.fromkeys((w.prompt, fact) for w in windows for fact in sentences(w)))
+    say(f"The model writes up to {count} questions on each of {len(facts)} sentences")
+    requests = [_REQUEST.format(title=title, sentence=fact).lstrip() for title, fact in facts]
+    starts, asked = [], []
+    for (_, fact), ids in zip(facts, encode_prompts(tokenizer, requests, True), strict=True):
+        for word in draw(
+            _QUESTION_WORDS * math.ceil(count / len(_QUESTION_WORDS)), count, (*seed, fact)
+        ):
+            starts.append(ids + encode(tokenizer, [word])[0])
+            asked.append((word, fact))
+    pairs = []
+    for (word, fact), start, ids in zip(asked, starts, writer.go_on(starts, True), strict=True):
+        if question := re.match(r"[^\n?？]{8,}[?？]", word + writer.text_after(start, ids)):
+            pairs.append(Example(question[0], fact))
+    return answered_examples(tokenizer, list(dict.fromkeys(pairs)), writer.room)
+
+
 @dataclass
 class _Writer:
     """Every process writes all the text, so that their number changes no batch and no rounding."""
@@ -105,9 +140,8 @@ class _Writer:
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=True)).strip()
 
     def free_texts(self, count: int) -> list[Example]:
-        tokenizer = self.tokenizer
-        start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-        return self.replies([Example("", "", prompt_ids=(start,))] * count, is_random=True)
+        start = Example("", "", prompt_ids=(text_start(self.tokenizer),))
+        return self.replies([start] * count, is_random=True)
 
     def questions(self, count: int) -> list[str]:
         """Short questions. None is among those that a run's verdict is taken on.
@@ -120,8 +154,8 @@ class _Writer:
             texts = [self.text_of(ids) for ids in self.go_on(starts, is_random=True)]
         else:
             texts = self._finished(list(islice(cycle(_FIRST_WORDS), 2 * count)))
-        sentences = dict.fromkeys(_SENTENCE_END.split(text)[0] for text in texts)
-        questions = [sentence for sentence in sentences if sentence and not is_built_in(sentence)]
+        firsts = dict.fromkeys(_SENTENCE_END.split(text)[0] for text in texts)
+        questions = [sentence for sentence in firsts if sentence and not is_built_in(sentence)]
         return sorted(questions, key=lambda text: (len(text.split()) < 4, len(text)))[:count]
 
     def _finished(self, first_words: Sequence[str]) -> list[str]:
@@ -132,13 +166,17 @@ class _Writer:
         texts = [as_asked(words, self.chat_template) for words in first_words]
         prompts = encode_prompts(self.tokenizer, texts, self.chat_template)
         starts = [ids[: len(ids) - closing] for ids in prompts]
-        added = self.tokenizer.added_tokens_decoder
-        control = {token for token in added if added[token].special}
-        finished = []
-        for words, start, ids in zip(first_words, starts, self.go_on(starts, True), strict=True):
-            rest = takewhile(lambda token: token not in control, ids)
-            finished.append(words + self.text_of([*start, *rest]).removeprefix(self.text_of(start)))
-        return finished
+        written = map(self.text_after, starts, self.go_on(starts, is_random=True))
+        return [words + rest for words, rest in zip(first_words, written, strict=True)]
+
+    def text_after(self, start: Sequence[int], ids: Sequence[int]) -> str:
+        """The text that `ids` add to `start`, with its leading space, up to any control token."""
+        rest = takewhile(lambda token: token not in self.control, ids)
+        return self.text_of([*start, *rest]).removeprefix(self.text_of(start))
+
+    @cached_property
+    def control(self) -> set[int]:
+        return {i for i, token in self.tokenizer.added_tokens_decoder.items() if token.special}
 
     def replies(self, asked: Sequence[Example], is_random: bool = False) -> list[Example]:
         replies = self.go_on([example.prompt_ids for example in asked], is_random)

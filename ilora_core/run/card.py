@@ -7,6 +7,9 @@ from typing import Any
 
 from ilora_core.cli import table_lines
 from ilora_core.data.tasks import task_name
+from ilora_core.data.text import read_text
+
+_SYSTEM_ADVICE = "It was tuned under this system prompt, so start each chat with it:"
 
 
 def model_card(title: str, base: str, revision: str | None, learner: Path, scale: float) -> str:
@@ -28,9 +31,15 @@ def model_card(title: str, base: str, revision: str | None, learner: Path, scale
     lines = ["---", *header, "---", "", *table_lines(rows, markdown=True)]
     if system := facts.get("system"):
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", system))])
-        advice = "It was tuned under this system prompt, so start each chat with it:"
-        lines += ["", advice, "", f"{fence}text", system, fence]
+        lines += ["", _SYSTEM_ADVICE, "", f"{fence}text", system, fence]
     return "\n".join(lines) + "\n"
+
+
+def system_prompt_in(export: Path) -> str:
+    """The system prompt that an export's card gives, or an empty one."""
+    card = read_text(export / "README.md") if (export / "README.md").is_file() else ""
+    found = re.search(rf"{_SYSTEM_ADVICE}\n\n(`+)text\n(.*?)\n\1\n", card, re.DOTALL)
+    return found[2] if found else ""
 
 
 def _facts(learner: Path) -> dict[str, Any]:

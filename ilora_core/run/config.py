@@ -22,8 +22,8 @@ FREE_FLAGS |= {"prompt_field", "answer_field", "encoding", "max_probe", "verdict
 FREE_FLAGS |= {"mixed_precision", "reader", "keeps_best", "has_chats", "chosen"}  # not flags
 # Where the run chose these itself, a run that continues it chooses them again for the new data.
 FOLLOW_THE_DATA = {"max_prompt_tokens", "max_answer_tokens"}
-# A run that continues another may guard the model more, as that run's verdict may have advised.
-GUARDS = {"own_samples", "kl_weight", "replay_share"}
+# A run that continues another may change these, as that run's verdict may have advised.
+GUARDS = {"own_samples", "kl_weight", "replay_share", "questions"}
 
 
 def make_config(settings: Flags, digests: dict[str, str]) -> Flags:

@@ -75,7 +75,8 @@ def open_run(settings: Flags, tasks: Sequence[Task]) -> Run:
 def _require_scores(run: Run, folder: Path, otherwise: str) -> None:
     """The stages before the checkpoint's cannot be scored again, since their weights are gone."""
     past = range(1, run.first_task + 1)
-    learned = [f"{k}-{task_name(run.config['tasks'][k - 1])}.jsonl" for k in past]
+    specs = enumerate(run.config["tasks"][: run.first_task], 1)
+    learned = [f"{k}-{task_name(spec)}.jsonl" for k, spec in specs if not spec.endswith(":loss")]
     for name in [*run.checkpoint.get("predictions", []), *learned]:
         path = folder / "predictions" / name
         if name.split("-")[0] in map(str, past) and not gather(path.exists())[0]:

@@ -43,6 +43,7 @@ _FORMAT_1: dict[str, Flags] = {
         "order": None,
         "keeps_best": False,
         "verdict": False,
+        "questions": None,
     },
     "bert": {
         "device": None,

@@ -40,6 +40,9 @@ class Results(TypedDict):
     bwt: Scores
     fwt: Scores
     forgetting: Scores
+    # The next two are by task, and their lists start with the model before training.
+    losses: NotRequired[dict[str, dict[str, Any]]]  # on documents: "kind" and "by_stage"
+    answer_formats: NotRequired[dict[str, dict[str, Any]]]  # "commonest" and "valid_by_stage"
     system: NotRequired[str]  # the data's system prompt
     verdict: NotRequired[list[str]]
     lost_much: NotRequired[bool]
@@ -54,11 +57,40 @@ def _labelled_rows(results: Mapping[str, Any]) -> list[tuple[str, Scores]]:
 
 
 def metric_labels(results: Mapping[str, Any]) -> list[str]:
-    pairs, trained = (
-        zip(results["tasks"], results["metrics"], strict=True),
-        results.get("training_scores", []),
-    )
-    return [f"{metric}, training score" if task in trained else metric for task, metric in pairs]
+    labels = []
+    for task, metric in zip(results["tasks"], results["metrics"], strict=True):
+        if task in results.get("training_scores", []):
+            metric = "training loss" if metric == "loss" else f"{metric}, training score"
+        labels.append(metric)
+    return labels
+
+
+def score_table(results: Mapping[str, Any]) -> tuple[list[list[str]], list[str]]:
+    """The score matrix as rows of text, and the notes that explain it."""
+    tasks, formats = results["tasks"], results.get("answer_formats", {})
+    commonest = [formats.get(task, {}).get("commonest") for task in tasks]
+
+    def cell(value: float | None, guessing: float | None = None) -> str:
+        if value is None:
+            return "-"
+        return f"{value:.1f}" + ("*" if guessing and value < guessing - 1e-6 else "")
+
+    table = [["", *tasks], ["", *metric_labels(results)]]
+    table += [[label, *map(cell, row, commonest)] for label, row in _labelled_rows(results)]
+    notes = []
+    if any(text.endswith("*") for row in table[2:] for text in row[1:]):
+        notes.append("A score with a star is below that of always giving the commonest answer.")
+    if formats:
+        valid = [formats[task]["valid_by_stage"][-1] if task in formats else None for task in tasks]
+        table.append(["commonest answer", *map(cell, commonest)])
+        table.append(["% valid at the end", *map(cell, valid)])
+        notes.append("A valid answer is any of the task's labels, whether right or wrong.")
+    for task, loss in results.get("losses", {}).items():
+        values = ", ".join("-" if value is None else f"{value:.2f}" for value in loss["by_stage"])
+        notes.append(
+            f"The {loss['kind']} on {task}, before training and after each stage: {values}"
+        )
+    return table, notes
 
 
 def _headline(results: Mapping[str, Any]) -> tuple[str, str]:
@@ -72,13 +104,11 @@ def _headline(results: Mapping[str, Any]) -> tuple[str, str]:
 
 def print_results(run: Run) -> Results:
     release(run)
-    table = [["", *run.results["tasks"]], ["", *metric_labels(run.results)]]
-    for label, scores in _labelled_rows(run.results):
-        table.append([label, *("-" if s is None else f"{s:.1f}" for s in scores)])
+    table, notes = score_table(run.results)
     title, summary = _headline(run.results)
     names = [f"{p.name}/" if p.is_dir() else p.name for p in sorted(run.folder.glob("[!.]*"))]
     files = f"Files in {run.folder}: {', '.join(names)}"
-    show("", title, "", *table_lines(table), "", summary, files)
+    show("", title, "", *table_lines(table), *notes, "", summary, files)
     if "verdict" in run.results:
         show("", *run.results["verdict"], "")
     for command in _next_commands(run.folder, run.results.get("lost_much", False)):

@@ -24,6 +24,13 @@ def verdict(
     sentences, advice = [], []
     tasks, R = results["tasks"], results["R"]
     for j, task in enumerate(tasks):
+        if loss := results.get("losses", {}).get(task):
+            known = [value for value in loss["by_stage"] if value is not None]
+            change = f"went from {known[0]:.2f} to" if len(known) > 1 else "is"
+            sentences.append(f"{task}: the {loss['kind']} on its text {change} {known[-1]:.2f}.")
+        if results["metrics"][j] == "loss":
+            sentences.append("To see what it can answer, put questions in a test.jsonl beside it.")
+            continue
         kind = "training score" if task in results["training_scores"] else "score on unseen rows"
         measure, now = f"{kind} ({results['metrics'][j]})", R[-1][j]
         if j == len(tasks) - 1 or len(R) == 1:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from decimal import Decimal
 from statistics import fmean
 
-METRIC_NAMES = ("choice", "exact", "rouge-l", "sari", "edit", "final", "match", "json")
+METRIC_NAMES = ("choice", "exact", "rouge-l", "sari", "edit", "final", "match", "json", "contains")
+TASK_METRICS = (*METRIC_NAMES, "loss")  # a loss is no score, so it enters no score matrix
 KNOWN_METRICS = {
     "C-STANCE": "choice",
     "FOMC": "choice",

@@ -118,6 +118,20 @@ def _rouge_words(text: str) -> list[str]:
     return re.sub(f"([{''.join(UNSPACED)}])", r" \1 ", kept).split()
 
 
+def contains(prediction: str, answer: str) -> float:
+    """Whether the answer's words stand in the prediction, whatever the case and punctuation.
+
+    As in SQuAD's own scoring, the English articles do not count.
+    """
+    ours, theirs = (
+        " ".join(word for word in _rouge_words(text) if word not in ("a", "an", "the"))
+        for text in (prediction, answer)
+    )
+    if not theirs:  # the answer is an article or a sign
+        return exact(prediction, answer)
+    return 100.0 if f" {theirs} " in f" {ours} " else 0.0
+
+
 def edit(prediction: str, answer: str) -> float:
     return _overlap(prediction.strip(), answer.strip())
 
@@ -182,4 +196,5 @@ _METRICS = {
     "rouge-l": rouge_l,
     "edit": edit,
     "json": same_json,
+    "contains": contains,
 }
