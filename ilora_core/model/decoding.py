@@ -67,23 +67,24 @@ def generate(
 def sample(
     model: Model,
     prompts: Sequence[Ids],
-    seeds: Sequence[Seed] | None,
+    seeds: Sequence[Seed],
     limit: int,
     end: int,
     max_tokens: int,
+    temperature: float = 1.0,
 ) -> list[list[int]]:
-    """Each prompt's continuation at temperature 1, with its end token if it gets there.
+    """Each prompt's continuation at this temperature, with its end token if it gets there.
 
     It takes the best logit after adding Gumbel noise. The noise is a window of one table, which a
     row's own seed picks at each step, so no sample depends on the rest of the batch.
-    With no `seeds` there is no noise, so it takes the likeliest token.
+    At temperature 0 there is no noise, so it takes the likeliest token.
     """
-    if seeds is None:
+    if not temperature:
         return [answer for _, answer in sorted(_answers(model, prompts, limit, end, max_tokens))]
     vocabulary = model.config.get_text_config(decoder=True).vocab_size
     generator = torch.Generator().manual_seed(0)
     table = torch.empty(_NOISE_WINDOWS + vocabulary).exponential_(generator=generator)
-    table = -table.clamp(min=1e-20).log().to(model.device)
+    table = -temperature * table.clamp(min=1e-20).log().to(model.device)
     windows = [random.Random(repr(seed)).choices(range(_NOISE_WINDOWS), k=limit) for seed in seeds]
 
     def perturb(logits: Tensor, places: list[tuple[int, int]]) -> Tensor:

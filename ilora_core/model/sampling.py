@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import cycle, islice, takewhile
+from itertools import cycle, islice, product, takewhile
 from os.path import commonprefix
 from pathlib import Path
 
@@ -39,7 +39,7 @@ _SUBJECTS = [
     "language", "money", "music", "numbers", "science", "space", "sport",
 ]  # fmt: skip
 _REQUEST = "{title}\n{sentence}\n\nWrite one short question that this text answers."
-_QUESTION_WORDS = ["What", "What", "Which", "Who", "How", "Wh"]
+_QUESTION_WORDS = ["What", "Which", "Who", "What", "When", "How"]
 _SENTENCE_END = re.compile(r"(?<=\?)|(?<=[.!])\s|\n")
 
 
@@ -95,15 +95,12 @@ def questions_about(
     facts = list(dict.fromkeys((w.prompt, fact) for w in windows for fact in sentences(w)))
     say(f"The model writes up to {count} questions on each of {len(facts)} sentences")
     requests = [_REQUEST.format(title=title, sentence=fact).lstrip() for title, fact in facts]
-    starts, asked = [], []
-    for (_, fact), ids in zip(facts, encode_prompts(tokenizer, requests, True), strict=True):
-        for word in draw(
-            _QUESTION_WORDS * math.ceil(count / len(_QUESTION_WORDS)), count, (*seed, fact)
-        ):
-            starts.append(ids + encode(tokenizer, [word])[0])
-            asked.append((word, fact))
+    words = list(islice(cycle(_QUESTION_WORDS), count))
+    openings = encode(tokenizer, words)
+    starts = [ids + own for ids in encode_prompts(tokenizer, requests, True) for own in openings]
+    written = writer.go_on(starts, temperature=0.5)  # at 1, a small model strays from the text
     pairs = []
-    for (word, fact), start, ids in zip(asked, starts, writer.go_on(starts, True), strict=True):
+    for ((_, fact), word), start, ids in zip(product(facts, words), starts, written, strict=True):
         if question := re.match(r"[^\n?？]{8,}[?？]", word + writer.text_after(start, ids)):
             pairs.append(Example(question[0], fact))
     return answered_examples(tokenizer, list(dict.fromkeys(pairs)), writer.room)
@@ -129,19 +126,21 @@ class _Writer:
             raise InputError(f"the model has {positions} positions; lower --sample-tokens")
         return positions - self.limit
 
-    def go_on(self, starts: Sequence[Sequence[int]], is_random: bool) -> list[list[int]]:
-        """Each start's next tokens: drawn at temperature 1, or else the likeliest ones."""
+    def go_on(self, starts: Sequence[Sequence[int]], temperature: float) -> list[list[int]]:
+        """Each start's next tokens. At temperature 0 they are the likeliest ones."""
         starts = [tuple(start[-self.room :]) for start in starts]
-        seeds = [(*self.seed, row) for row in range(len(starts))] if is_random else None
+        seeds = [(*self.seed, row) for row in range(len(starts))]
         end = self.tokenizer.eos_token_id
-        return gather(sample(self.model, starts, seeds, self.limit, end, self.max_tokens))[0]
+        return gather(
+            sample(self.model, starts, seeds, self.limit, end, self.max_tokens, temperature)
+        )[0]
 
     def text_of(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=True)).strip()
 
     def free_texts(self, count: int) -> list[Example]:
         start = Example("", "", prompt_ids=(text_start(self.tokenizer),))
-        return self.replies([start] * count, is_random=True)
+        return self.replies([start] * count, temperature=1)
 
     def questions(self, count: int) -> list[str]:
         """Short questions. None is among those that a run's verdict is taken on.
@@ -151,7 +150,7 @@ class _Writer:
         if self.model.config.is_encoder_decoder:
             cues = [f"Write a question about {s}." for s in islice(cycle(_SUBJECTS), 2 * count)]
             starts = encode_prompts(self.tokenizer, cues, self.chat_template)
-            texts = [self.text_of(ids) for ids in self.go_on(starts, is_random=True)]
+            texts = [self.text_of(ids) for ids in self.go_on(starts, temperature=1)]
         else:
             texts = self._finished(list(islice(cycle(_FIRST_WORDS), 2 * count)))
         firsts = dict.fromkeys(_SENTENCE_END.split(text)[0] for text in texts)
@@ -166,7 +165,7 @@ class _Writer:
         texts = [as_asked(words, self.chat_template) for words in first_words]
         prompts = encode_prompts(self.tokenizer, texts, self.chat_template)
         starts = [ids[: len(ids) - closing] for ids in prompts]
-        written = map(self.text_after, starts, self.go_on(starts, is_random=True))
+        written = map(self.text_after, starts, self.go_on(starts, temperature=1))
         return [words + rest for words, rest in zip(first_words, written, strict=True)]
 
     def text_after(self, start: Sequence[int], ids: Sequence[int]) -> str:
@@ -178,8 +177,8 @@ class _Writer:
     def control(self) -> set[int]:
         return {i for i, token in self.tokenizer.added_tokens_decoder.items() if token.special}
 
-    def replies(self, asked: Sequence[Example], is_random: bool = False) -> list[Example]:
-        replies = self.go_on([example.prompt_ids for example in asked], is_random)
+    def replies(self, asked: Sequence[Example], temperature: float = 0) -> list[Example]:
+        replies = self.go_on([example.prompt_ids for example in asked], temperature)
         return [
             Example(e.prompt, self.text_of(ids), prompt_ids=e.prompt_ids, answer_ids=tuple(ids))
             for e, ids in zip(asked, replies, strict=True)
