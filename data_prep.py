@@ -98,6 +98,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=count, help="examples a step (default: 8; for much data 16 or 32)")
     add("--eval-every", type=count, metavar="N", help="log the validation loss every N steps")
     add("--patience", type=count, metavar="N", help="end a task after N of those with no new best")
+    add(
+        "--verdict",
+        action=argparse.BooleanOptionalAction,
+        help="ask 60 general questions before and after training, and say in words what was "
+        "learned and kept (default: on with --data, unless there is a --preset)",
+    )
     parser.set_defaults(reader=READER, keeps_best=True, chosen=[])  # settings that are no flags
 
 

@@ -81,12 +81,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--order", type=bounded(int, 1), metavar="N", help="the preset's published order of tasks")
     add("--continue-from", metavar="RUN", help="go on from that finished run, with more --tasks")
     add("--skip-untrained", action="store_true", help="score a task only once it is trained")
-    add(
-        "--verdict",
-        action=argparse.BooleanOptionalAction,
-        help="ask 60 general questions before and after training, and say in words what was "
-        "learned and kept (default: on with --data, unless there is a --preset)",
-    )
 
 
 def parse_flags(

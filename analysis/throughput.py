@@ -293,7 +293,7 @@ def whole_run(args: argparse.Namespace) -> dict[str, Any]:
 
     def scores(run: Callable[[list[str]], Any], _: None) -> list[float]:
         with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
-            run([*argv, "--out", folder])
+            run([*argv, "--no-verdict", "--out", folder])
             results = json.loads(Path(folder, "results.json").read_bytes())
         return [round(score, 6) for row in [results["zero_shot"], *results["R"]] for score in row]
 

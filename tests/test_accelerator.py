@@ -75,9 +75,9 @@ def test_a_pass_makes_one_unmasked_attention_call_a_layer(on_stand_in, task, wor
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_a_decoded_token_costs_no_more_than_stocks_and_one_wait(on_stand_in, task):
+def test_a_decoded_token_costs_no_more_than_stocks_and_not_a_wait_of_its_own(on_stand_in, task):
     report = on_stand_in(task)[0]
     pairs = list(zip(report["two more tokens"], report["prefill"], strict=True))
     ours, stock = (longer["operations"] - first["operations"] for longer, first in pairs)
     assert 2000 < ours <= stock
-    assert pairs[0][0]["waits"] - pairs[0][1]["waits"] == 2
+    assert pairs[0][0]["waits"] - pairs[0][1]["waits"] == 1

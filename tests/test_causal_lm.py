@@ -3,7 +3,6 @@
 import random
 import re
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -389,6 +388,12 @@ def test_a_guess_follows_the_longest_then_the_latest_match(text, most, expected)
     )
 
 
+def decoding_by(watch):
+    tokenizer = make_tokenizer()
+    tokenizer.decode = lambda ids: watch(ids) or ""
+    return tokenizer
+
+
 @pytest.mark.parametrize(("budget", "most_steps"), [(2048, 15), (3, 35)])
 def test_an_answer_that_loops_takes_few_steps_within_the_budget(tmp_path, budget, most_steps):
     (ours, stock), seen = ours_and_stock(make_model("llama", tmp_path)), []
@@ -396,7 +401,7 @@ def test_an_answer_that_loops_takes_few_steps_within_the_budget(tmp_path, budget
         model.lm_head.weight.data.zero_()
     ours.lm_head.register_forward_hook(lambda _, x, __: seen.append(x[0].shape[1]))
     args, answers = parse("--max-answer-tokens", 100, "--micro-batch-tokens", budget), []
-    tokenizer = SimpleNamespace(eos_token_id=1, added_tokens_decoder={}, decode=answers.append)
+    tokenizer = decoding_by(answers.append)
     dict(generate(ours, tokenizer, args, [Example("", "", prompt_ids=(7, 8))]))
     assert answers == stock.generate(torch.tensor([[7, 8]]), max_new_tokens=100)[:, 2:].tolist()
     assert sum(seen) == 100 and len(seen) <= most_steps and max(seen) <= budget + 1
@@ -468,9 +473,7 @@ def test_looking_for_an_answers_end_takes_linear_time(tmp_path):
         [],
     )
     model.lm_head.weight.data.zero_()
-    tokenizer = SimpleNamespace(
-        eos_token_id=1, added_tokens_decoder={}, decode=lambda ids: lengths.append(len(ids))
-    )
+    tokenizer = decoding_by(lambda ids: lengths.append(len(ids)))
     batch, args = [Example("", "", prompt_ids=(7, 8))], parse("--max-answer-tokens", 500)
     dict(generate(model, tokenizer, args, batch, settled=lambda _: None))
     assert max(lengths) == 500 and sum(lengths) < 7 * 500

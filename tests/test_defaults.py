@@ -68,7 +68,7 @@ def test_long_rows_are_whole_and_a_freak_row_sets_no_other_rows_cost(tiny_model,
 @pytest.mark.parametrize("name", ["seq", "progressive_prompts"])
 def test_a_row_beyond_the_models_context_is_cut_to_fit_it(name, tmp_path):
     model, rows = make_model("gpt2", tmp_path / "model"), toy_rows("copy", 4)
-    write_rows(tmp_path / "data/t/train.jsonl", [{"prompt": "p" * 5000, "answer": "a"}])
+    write_rows(tmp_path / "data/t/train.jsonl", [{"prompt": "p" * 5000, "answer": "1"}])
     write_rows(tmp_path / "data/t/test.jsonl", rows[:1])
     argv = ["--model", model, "--data", tmp_path / "data", "--epochs", 1, "--out", tmp_path / "run"]
     script(name).main([*map(str, argv)])
@@ -124,6 +124,7 @@ def test_logits_that_overflow_float16_are_never_scored(family, flags, tmp_path):
 def test_a_hub_models_commit_is_stored_and_every_later_load_asks_for_it(toy_data, tmp_path):
     argv = ["--model", "HuggingFaceTB/SmolLM2-135M", "--data", toy_data, "--tasks", "copy"]
     argv += ["--max-train", 1, "--max-test", 1, "--max-answer-tokens", 1, "--epochs", 1]
+    argv += ["--no-verdict"]
     script("seq").main([*map(str, argv), "--out", str(tmp_path)])
     commit = config(tmp_path)["revision"]
     adapter = json.loads((tmp_path / "adapters/1-copy/adapter_config.json").read_text())

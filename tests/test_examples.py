@@ -44,6 +44,8 @@ def test_minimal_takes_the_steps_of_the_script(tiny_model, name, weights, fracti
         write_rows(tmp_path / "data" / task / "train.jsonl", rows[minimal.TEST_SIZE :])
         write_rows(tmp_path / "data" / task / "test.jsonl", rows[:1])
     data = ["--data", str(tmp_path / "data"), "--tasks", *stream, "--max-answer-tokens", "9"]
+    data += ["--epochs", "1", "--lora-targets", "query-value", "--no-verdict"]
+    data += ["--memory-fraction", str(fraction)] if fraction else []
     script(name).main(["--model", str(tiny_model), *data, "--out", str(tmp_path / "run")])
     slow, _ = minimal.learn(str(tiny_model), stream, fraction, beta)
     expected = state(tmp_path / "run")[weights]

@@ -16,14 +16,19 @@ from support import (
     results,
     run_forked,
     run_on_two_processes,
+    script,
     stock_text,
 )
+from test_defaults import chat_model
+from test_own_data import SYSTEM, stock_reply, write_chats
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import causal_lm
 from analysis import forgetting
+from analysis.common import forgetting_page
+from analysis.common.intervals import share_interval
 from data_prep import InputError
-from ilora_core.scoring import questions
+from ilora_core.scoring import instructions, questions
 
 SMALL = ["--samples", 5, "--sample-tokens", 10, "--answer-tokens", 4, "--scales", 0.5]
 
@@ -31,7 +36,9 @@ SMALL = ["--samples", 5, "--sample-tokens", 10, "--answer-tokens", 4, "--scales"
 @pytest.fixture
 def check(tmp_path, monkeypatch):
     """Run the script on three questions. `check.samples` are those that it last measured on."""
-    monkeypatch.setattr(questions, "QUESTIONS", dict(list(questions.QUESTIONS.items())[:3]))
+    for table in (questions.QUESTIONS, instructions.INSTRUCTIONS):
+        for text in list(table)[3:]:
+            monkeypatch.delitem(table, text)
     own_samples = causal_lm.own_samples
 
     def watched(*args, **options):
@@ -252,3 +259,36 @@ def test_two_processes_sample_measure_and_export_as_one(trained, flags, tmp_path
     assert two["answers"] == one["answers"] and two["agreement"] == one["agreement"]
     assert two["kl"] == pytest.approx(one["kl"], rel=1e-3)
     assert two["scales"][-1]["text_loss"] == pytest.approx(one["scales"][-1]["text_loss"])
+
+
+def test_it_asks_under_the_runs_system_prompt_or_the_one_given(check, tmp_path):
+    model, data = chat_model(tmp_path / "model"), write_chats(tmp_path / "chats.jsonl", "first")
+    script("seq").main(
+        [
+            "--model",
+            str(model),
+            "--data",
+            data,
+            "--epochs",
+            "1",
+            "--no-verdict",
+            "--out",
+            f"{tmp_path}/run",
+        ]
+    )
+    for system, words in (
+        (SYSTEM, []),
+        ("Talk like a pirate.", ["--system", "Talk like a pirate."]),
+    ):
+        found = check(tmp_path / "run", *words, out=system)
+        assert found["system"] == system
+        for row in found["answers"]:
+            assert row["base"] == stock_reply(model, [system, row["prompt"]], 4)
+
+
+def test_answers_that_turn_wrong_get_wilsons_interval():
+    assert share_interval(81, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4)  # Newcombe, 1998
+    pairs = [("ok", "ok"), ("ok", "no"), ("no", "ok"), ("no", "no"), ("ok", "ok"), ("ok", "ok")]
+    answers = [{"prompt": "", "base": base, "tuned": tuned} for base, tuned in pairs]
+    text = forgetting_page._turned("Questions", answers, lambda _, answer: answer == "ok")
+    assert "4 of 6" in text and "1 turned wrong (25%" in text and "1 turned right" in text

@@ -19,6 +19,7 @@ from release import interface
 from safetensors.torch import load_file
 from support import ROOT, file_bytes, predictions, read_lines, results, script
 
+import causal_lm
 import eval
 import export
 from analysis import compare
@@ -139,6 +140,20 @@ def command(recorded, out):
     return name, [*argv, "--out", str(out)]
 
 
+# The changelog's upgrade steps, with which a new run is what the same command gave in the release.
+OLD_DEFAULTS = ["--epochs", "1", "--lora-targets", "query-value"]
+
+
+@pytest.fixture(autouse=True)
+def _released_samples(request, monkeypatch):
+    """A model now writes other samples, so `self_replay` is compared on those that it wrote."""
+    case = getattr(getattr(request.node, "callspec", None), "params", {}).get("case", "")
+    if case.endswith("self-replay"):
+        run = request.getfixturevalue("stored") / case.replace("half", "finished")
+        read = causal_lm.saved_samples
+        monkeypatch.setattr(causal_lm, "saved_samples", lambda p, _: read(run / "samples" / p.name))
+
+
 def assert_close(ours, theirs):
     """JSON values, to the rounding of another processor. Ours may hold more keys."""
     if isinstance(theirs, dict):
@@ -251,7 +266,7 @@ def test_stored_runs_compare_as_they_did(stored, release, tmp_path):
 def test_a_stored_run_and_a_new_one_are_two_seeds_of_one_row(stored, release, tmp_path):
     old = stored / release / "finished/two-learners"
     name, argv = command(old, tmp_path / "new")
-    script(name).main([*argv, "--seed", "1"])
+    script(name).main([*OLD_DEFAULTS, *argv, "--seed", "1"])
     runs = [str(old), str(tmp_path / "new")]
     compare.main([*runs, "--out", str(tmp_path / "tables")])
     assert json.loads((tmp_path / "tables/compare.json").read_bytes())["runs"] == {"ilora": runs}
@@ -266,5 +281,5 @@ ON_DEFAULTS = ("chats", "no-template", "workbook", "bert-photos", "patience")
 )
 def test_a_copy_of_a_released_script_gives_its_run_on_todays_shared_code(stored, case, tmp_path):
     name, argv = command(stored / case, tmp_path)
-    runpy.run_path(str(stored / "bab7cce/scripts" / f"{name}.py"))["main"](argv)
+    runpy.run_path(str(stored / "bab7cce/scripts" / f"{name}.py"))["main"]([*OLD_DEFAULTS, *argv])
     assert_same_run(tmp_path, stored / case, is_new_run=True)

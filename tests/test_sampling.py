@@ -1,9 +1,7 @@
-import pytest
 import torch
 from support import make_model, make_tokenizer, parse
 
 import causal_lm
-from data_prep import InputError
 from ilora_core.model import sampling
 
 TEMPLATE = (
@@ -22,10 +20,12 @@ def own(model, tokenizer, count=12, seed=(0,), chat=False, max_tokens=2048):
     return sampling.own_samples(model, tokenizer, count, seed, **options)
 
 
-def test_a_base_model_goes_on_from_its_start_token_as_the_seed_alone_says(tiny_model):
+def test_a_base_model_writes_free_text_and_questions_as_the_seed_alone_says(tiny_model):
     model, tokenizer = loaded(tiny_model)
     samples = own(model, tokenizer)
-    assert {example.prompt_ids for example in samples} == {(0,)} and len(samples) > 8
+    texts = [example for example in samples if example.prompt_ids == (0,)]
+    asked = [example for example in samples if example.prompt.startswith("Question: ")]
+    assert 3 < len(texts) <= 6 and asked and len(texts) + len(asked) == len(samples)
     torch.manual_seed(5)
     assert own(model, tokenizer, max_tokens=4) == samples
     assert not set(own(model, tokenizer, seed=(1,))) & set(samples)
@@ -42,18 +42,40 @@ def test_a_chat_model_writes_the_users_turn_inside_its_template(tiny_model):
         assert rest.removesuffix("</s><s>assistant:").strip() == example.prompt
 
 
-def test_an_encoder_decoder_answers_inputs_that_it_wrote(tmp_path):
-    samples = own(*loaded(make_model("t5", tmp_path)))
-    assert len({example.prompt_ids for example in samples}) > 1
-    assert all(e.prompt_ids.index(1) == len(e.prompt_ids) - 1 > 0 for e in samples)
+def writes(monkeypatch, *calls):
+    """Have the model's calls give these texts in turn. Returns the starts that it is given."""
+    starts, texts = [], iter(calls)
+
+    def sample(model, prompts, *_):
+        starts.append(prompts)
+        return [make_tokenizer().encode(text)[1:] for text in next(texts)] if prompts else []
+
+    monkeypatch.setattr(sampling, "sample", sample)
+    return starts
+
+
+def test_an_encoder_decoder_answers_questions_that_it_wrote_on_request(tmp_path, monkeypatch):
+    model, tokenizer = loaded(make_model("t5", tmp_path))
+    starts = writes(monkeypatch, ["Why is the sky blue? And</s>", "Who is he?</s>"], ["Air.</s>"])
+    [example] = own(model, tokenizer, 1)
+    assert tokenizer.decode(starts[0][0]) == "Write a question about animals.</s>"
+    assert tokenizer.decode(example.prompt_ids) == "Question: Why is the sky blue?\nAnswer:</s>"
+    assert example.answer == "Air."
+
+
+def test_a_question_of_the_verdict_is_never_a_sample(tiny_model, monkeypatch):
+    model, tokenizer = loaded(tiny_model)
+    tokenizer.chat_template = TEMPLATE
+    writes(monkeypatch, [" capital of france?", " longest river of them all?"], ["The Nile.</s>"])
+    [example] = own(model, tokenizer, 1, chat=True)
+    assert example.prompt == "What is the name of the longest river of them all?"
 
 
 def test_empty_looping_and_repeated_samples_are_left_out(tiny_model, monkeypatch):
     texts = ["fine words</s>", "</s>", " \n</s>", "ha" * 6, "fine words</s>", "aha, aha"]
-    rows = [make_tokenizer().encode(text)[1:] for text in texts]
     model, tokenizer = loaded(tiny_model)
-    monkeypatch.setattr(sampling, "sample", lambda *_: rows)
-    assert [e.answer for e in own(model, tokenizer, 6)] == ["fine words", "aha, aha"]
-    monkeypatch.setattr(sampling, "sample", lambda *_: rows[1:4])
-    with pytest.raises(InputError, match="all 3 .* are empty or loop"):
-        own(model, tokenizer, 3)
+    monkeypatch.setattr(sampling._Writer, "questions", lambda *_: [])
+    writes(monkeypatch, texts)
+    assert [e.answer for e in own(model, tokenizer, 12)] == ["fine words", "aha, aha"]
+    writes(monkeypatch, texts[1:4])
+    assert len(own(model, tokenizer, 6)) == 3  # since it wrote nothing better

@@ -133,7 +133,7 @@ def test_with_its_defaults_a_method_differs_from_seq(trained, name):
     assert (ours - seq).abs().max() > 1e-4
 
 
-@pytest.mark.parametrize("name", ["ilora", "er", "gem", "agem", "derpp", "surprise_replay"])
+@pytest.mark.parametrize("name", ["gem", "agem", "derpp", "surprise_replay"])
 def test_a_replay_method_with_nothing_to_replay_says_so(flags, name, tmp_path, capsys, monkeypatch):
     def said(*extra):
         with pytest.raises(AttributeError, match="load_base_model"):  # before the slow work
@@ -141,9 +141,9 @@ def test_a_replay_method_with_nothing_to_replay_says_so(flags, name, tmp_path, c
         return capsys.readouterr().err
 
     monkeypatch.delattr(causal_lm, "load_base_model")
-    assert "self_replay.py" in said("--tasks", "copy")
-    assert "self_replay.py" in said("--memory-fraction", "0")
-    assert "self_replay.py" not in said()
+    assert "ilora.py" in said("--tasks", "copy")
+    assert "ilora.py" in said("--memory-fraction", "0")
+    assert "ilora.py" not in said()
 
 
 @pytest.mark.parametrize("name", ["olora", "inflora"])

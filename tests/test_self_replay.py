@@ -96,7 +96,7 @@ def test_half_the_samples_answer_the_users_prompts(flags, tmp_path):
     words = [*flags, "--tasks", "copy", "--kl-batch-size", "2", "--out", str(tmp_path / "run")]
     script("self_replay").main([*words, "--keep-prompts", str(tmp_path / "keep.txt")])
     samples = read_lines(tmp_path / "run/samples/1-copy.jsonl")
-    asked = [row["prompt"] for row in samples if row["prompt"]]
+    asked = [row["prompt"] for row in samples if row["prompt"][:9] not in ("", "Question:")]
     assert set(asked) == {"Grüß dich", "say <s> twice"} and len(asked) <= 4 < len(samples)
     assert all(row["prompt_ids"].count(0) == 1 for row in samples)  # "<s>" stays text
     (tmp_path / "keep.txt").write_text("other words")

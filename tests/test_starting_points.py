@@ -93,7 +93,7 @@ def test_two_tasks_and_then_a_third_are_three_in_one_go(trained, name, tmp_path)
 
 
 def test_continuing_twice_needs_only_the_new_names_and_outlives_the_old_runs(trained, tmp_path):
-    first = shutil.copytree(trained("ilora", "--tasks", "copy"), tmp_path / "1")
+    first = shutil.copytree(trained("ilora", "--tasks", "copy", "--own-samples", 0), tmp_path / "1")
     second = run("ilora", tmp_path / "2", "--continue-from", first, "--tasks", "count")
     shutil.rmtree(first)
     third = run("ilora", tmp_path / "3", "--continue-from", second, "--tasks", "reverse")
@@ -191,7 +191,7 @@ def test_next_months_file_alone_continues_a_run_as_both_files_in_one_go(
 ):
     march = write_rows(tmp_path / "march.jsonl", toy_rows("copy", 12))
     april = write_rows(tmp_path / april, toy_rows("count", 20))
-    quick = ["--model", tiny_model, "--max-answer-tokens", 4, "--epochs", 1]
+    quick = ["--model", tiny_model, "--max-answer-tokens", 4, "--epochs", 1, "--own-samples", 4]
     run("ilora", tmp_path / "whole", *quick, "--data", march, april)
     run("ilora", tmp_path / "first", *quick, "--data", march)
     for _ in range(2):  # the same command again finds its run

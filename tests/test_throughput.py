@@ -7,14 +7,15 @@ import random
 import pytest
 import torch
 from peft import LoraConfig
-from support import GRADED, generate, make_tokenizer, parse, prepare, state
-from transformers import AutoModelForCausalLM, LlamaConfig
+from support import FAMILIES, GRADED, generate, make_tokenizer, parse, prepare, state
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import causal_lm
 from analysis import throughput
 from analysis.common import workloads
 from bert_forgetting.common import demo
 from data_prep import Example, InputError
+from ilora_core.model.fast.packing import is_fast
 from ilora_core.model.memory import token_budget
 
 
@@ -86,7 +87,9 @@ def test_the_instruments_measure_known_work():
 
 
 def llama(shape, **options):
-    return AutoModelForCausalLM.from_config(LlamaConfig(**workloads.SHAPES[shape]), **options)
+    return AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(**workloads.SHAPES[shape]), **options
+    )
 
 
 def step_peak(count, length, *flags):
@@ -129,6 +132,30 @@ def test_decodings_peak_memory_follows_the_budget_and_not_the_number_of_examples
     small = peak(8, 64)
     assert peak(24, 64) == pytest.approx(small, rel=0.02)
     assert peak(24, 192) > 2 * small
+
+
+@pytest.mark.parametrize(("shape", "millions"), [("gemma-3-270m", 268), ("qwen3.5-0.8b", 752)])
+def test_a_shape_has_the_published_models_number_of_weights(shape, millions):
+    with torch.device("meta"):
+        assert round(llama(shape).num_parameters() / 1e6) == millions
+
+
+def test_on_a_large_vocabulary_the_padded_path_takes_little_more_memory_than_the_fast_one():
+    rows = [tuple(range(n, n + length)) for n, length in enumerate([90, 60, 50, 20])]
+    batch = [Example("", "", prompt_ids=row[:-4], answer_ids=row[-4:]) for row in rows]
+
+    def peaks(family):
+        config = AutoConfig.for_model(family, vocab_size=150_000, **FAMILIES[family])
+        model = prepare(AutoModelForCausalLM.from_config(config), parse())
+        lora = LoraConfig(r=2, **causal_lm.lora_targets(model, ["all-linear"]))
+        model = causal_lm.make_trainable(model, lora)
+        assert is_fast(model) == (family == "qwen3")
+        decoded = generate(model, make_tokenizer(), parse("--max-answer-tokens", 3), batch)
+        works = lambda: causal_lm.answer_loss(model, batch).backward(), lambda: list(decoded)
+        return list(map(throughput.peak_bytes, works))
+
+    for padded, fast in zip(peaks("qwen3_5_text"), peaks("qwen3"), strict=True):
+        assert padded < 1.3 * fast
 
 
 def test_llama_2_gets_a_budget_that_suits_the_card():

@@ -20,8 +20,8 @@ from baselines import seq
 from bert_forgetting.common import encoder
 from causal_lm import Model
 from data_prep import Example, answer_count
-from ilora_core.model.decoding import end_tokens
 from ilora_core.model.loading import read_weights
+from ilora_core.model.weights import end_tokens
 from ilora_core.run.processes import device
 from ilora_core.run.storage import write_json
 from ilora_core.scoring.metrics import score
@@ -214,7 +214,7 @@ def stock_run(rows: int, argv: list[str]) -> None:
     tasks = data_prep.tokenize(data_prep.read_tasks(args), tokenizer, args)
     base = read_weights(args.model, args.revision, args.dtype, device_map=device())
     if args.lr is None:
-        args.lr = causal_lm.lora_rate(base)
+        args.lr = causal_lm.lora_rate(base, "all-linear" in (args.lora_targets or []))
     torch.manual_seed(args.seed)
     lora = LoraConfig(
         r=args.lora_rank,

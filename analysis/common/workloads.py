@@ -11,8 +11,8 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from tokenizers import Tokenizer, models
 from transformers import (
+    AutoConfig,
     AutoModelForCausalLM,
-    LlamaConfig,
     PreTrainedTokenizerFast,
 )
 
@@ -27,11 +27,20 @@ from ilora_core.scoring.answers import KNOWN_METRICS
 
 # fmt: off
 SHAPES: dict[str, dict[str, Any]] = {
-    "llama-2-7b": {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
-                   "num_attention_heads": 32, "vocab_size": 32000},
+    "llama-2-7b": {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 11008,
+                   "num_hidden_layers": 32, "num_attention_heads": 32, "vocab_size": 32000},
     # A 32nd as wide and as deep as ever: each token takes a 32nd of the memory, even on a laptop.
-    "llama-2-7b-narrow": {"hidden_size": 128, "intermediate_size": 344, "num_hidden_layers": 32,
-                          "num_attention_heads": 1, "vocab_size": 1000},
+    "llama-2-7b-narrow": {"model_type": "llama", "hidden_size": 128, "intermediate_size": 344,
+                          "num_hidden_layers": 32, "num_attention_heads": 1, "vocab_size": 1000},
+    # Five of each six layers have a sliding window.
+    "gemma-3-270m": {"model_type": "gemma3_text", "hidden_size": 640, "intermediate_size": 2048,
+                     "num_hidden_layers": 18, "num_attention_heads": 4, "num_key_value_heads": 1,
+                     "head_dim": 256, "sliding_window": 512, "vocab_size": 262144},
+    # A hybrid: three of each four layers are recurrent, so it takes the padded path.
+    "qwen3.5-0.8b": {"model_type": "qwen3_5_text", "hidden_size": 1024, "intermediate_size": 3584,
+                     "num_hidden_layers": 24, "num_attention_heads": 8, "num_key_value_heads": 2,
+                     "head_dim": 256, "linear_num_value_heads": 16, "vocab_size": 248320,
+                     "tie_word_embeddings": True},
 }
 # Tokens of the shared instruction, then of prompts and answers at the middle of each eighth of a
 # task's training examples. Counted with SmolLM2's tokenizer, and cut as by --preset paper.
@@ -85,7 +94,7 @@ def stock_model(args: argparse.Namespace) -> causal_lm.Model:
     if not args.random_weights:
         return read_weights(args.model, args.revision, args.dtype, device_map=device())
     with device():
-        config = LlamaConfig(max_position_embeddings=4096, **SHAPES[args.random_weights])
+        config = AutoConfig.for_model(max_position_embeddings=4096, **SHAPES[args.random_weights])
         return AutoModelForCausalLM.from_config(config, dtype=args.dtype)
 
 

@@ -58,7 +58,7 @@ def own_samples(
     """Up to `count` prompts with the model's replies, each of at most `limit` tokens.
 
     Half are drawn from any `prompts`. Of the rest, every second one follows the `system` prompt.
-    Empty, looping and repeated samples are left out.
+    Repeated samples are left out, and so are empty and looping ones if there are others.
     """
     writer = _Writer(model, tokenizer, seed, limit, max_tokens, chat_template)
     shuffled = draw(prompts, len(prompts), (*seed, "given"))
@@ -70,10 +70,9 @@ def own_samples(
     texts = [as_asked(question, chat_template) for question in questions]
     asked += prompt_examples(tokenizer, texts[0::2], chat_template, writer.room, system)
     asked += prompt_examples(tokenizer, texts[1::2], chat_template, writer.room)
-    samples += writer.replies(asked)
-    samples = [e for e in dict.fromkeys(samples) if e.answer and not _is_looping(e.answer_ids)]
-    if not samples:
-        raise InputError(f"all {count} of the model's own samples are empty or loop; ask for more")
+    written = list(dict.fromkeys(samples + writer.replies(asked)))
+    # If the model does nothing but loop, that is still what there is to keep of it.
+    samples = [e for e in written if e.answer and not _is_looping(e.answer_ids)] or written
     with tqdm.external_write_mode():  # above a training bar, and not inside it
         say(f"The model wrote {len(samples)} samples of its own")
     return samples
@@ -155,6 +154,7 @@ class _Writer:
             texts = self._finished(list(islice(cycle(_FIRST_WORDS), 2 * count)))
         firsts = dict.fromkeys(_SENTENCE_END.split(text)[0] for text in texts)
         questions = [sentence for sentence in firsts if sentence and not is_built_in(sentence)]
+        questions = questions or _FIRST_WORDS
         return sorted(questions, key=lambda text: (len(text.split()) < 4, len(text)))[:count]
 
     def _finished(self, first_words: Sequence[str]) -> list[str]:

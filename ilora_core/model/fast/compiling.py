@@ -48,6 +48,7 @@ def _forward(
     hooked = [part for part in block.modules() if part._forward_hooks or part._forward_pre_hooks]
     if has_cache or any(hasattr(part, "weight") for part in hooked):
         return plain(states, *others, **named)
+    named.pop("output_hidden_states", None)  # the model collects them, and no layer reads this
     if not states.requires_grad:  # as in the first layer, or in a pass without gradient
         states = states.detach().requires_grad_()
     if layout and len(layout.table) == 1:  # torch compiles anew for a size of 1
