@@ -3,6 +3,7 @@
 import random
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -388,20 +389,23 @@ def test_a_guess_follows_the_longest_then_the_latest_match(text, most, expected)
     )
 
 
-def decoding_by(watch):
-    tokenizer = make_tokenizer()
-    tokenizer.decode = lambda ids: watch(ids) or ""
-    return tokenizer
+def watch_texts(monkeypatch, watch):
+    """Hand `watch` the tokens of each answer whose text is made."""
+    reader = SimpleNamespace(is_thinking=lambda _: False, text=lambda ids, **_: watch(ids) or "")
+    monkeypatch.setattr(decoding, "reply_reader", lambda *_: reader)
+    return make_tokenizer()
 
 
 @pytest.mark.parametrize(("budget", "most_steps"), [(2048, 15), (3, 35)])
-def test_an_answer_that_loops_takes_few_steps_within_the_budget(tmp_path, budget, most_steps):
+def test_an_answer_that_loops_takes_few_steps_within_the_budget(
+    tmp_path, budget, most_steps, monkeypatch
+):
     (ours, stock), seen = ours_and_stock(make_model("llama", tmp_path)), []
     for model in (ours, stock):  # with equal logits, both say token 0 for ever
         model.lm_head.weight.data.zero_()
     ours.lm_head.register_forward_hook(lambda _, x, __: seen.append(x[0].shape[1]))
     args, answers = parse("--max-answer-tokens", 100, "--micro-batch-tokens", budget), []
-    tokenizer = decoding_by(answers.append)
+    tokenizer = watch_texts(monkeypatch, answers.append)
     dict(generate(ours, tokenizer, args, [Example("", "", prompt_ids=(7, 8))]))
     assert answers == stock.generate(torch.tensor([[7, 8]]), max_new_tokens=100)[:, 2:].tolist()
     assert sum(seen) == 100 and len(seen) <= most_steps and max(seen) <= budget + 1
@@ -467,13 +471,13 @@ def test_samples_follow_the_models_distribution_whatever_shares_the_batch(family
         assert decoding.sample(ours, [prompt], [seed], 12, 1, 1) == [tokens]
 
 
-def test_looking_for_an_answers_end_takes_linear_time(tmp_path):
+def test_looking_for_an_answers_end_takes_linear_time(tmp_path, monkeypatch):
     model, lengths = (
         causal_lm.load_base_model(parse("--model", make_model("llama", tmp_path)), []),
         [],
     )
     model.lm_head.weight.data.zero_()
-    tokenizer = decoding_by(lambda ids: lengths.append(len(ids)))
+    tokenizer = watch_texts(monkeypatch, lambda ids: lengths.append(len(ids)))
     batch, args = [Example("", "", prompt_ids=(7, 8))], parse("--max-answer-tokens", 500)
     dict(generate(model, tokenizer, args, batch, settled=lambda _: None))
     assert max(lengths) == 500 and sum(lengths) < 7 * 500

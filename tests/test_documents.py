@@ -172,7 +172,7 @@ def test_the_models_questions_are_trained_on_and_the_users_are_only_scored(
     ]
     expected = tokenizer.apply_chat_template(chats)["input_ids"]
     assert [row["prompt_ids"] + row["answer_ids"] for row in rows] == expected
-    text_tokens = len(OWL) + len(f"red fox\n\n{FOX}") + 2
+    text_tokens = sum(map(len, tokenizer([OWL, f"red fox\n\n{FOX}"])["input_ids"]))
     assert read_lines(run / "log.jsonl")[0]["tokens"] == text_tokens + sum(map(len, expected))
     assert found["metrics"] == ["contains"] and None not in found["zero_shot"] + found["R"][0]
     train("seq", tmp_path / "default", *words)
@@ -180,8 +180,9 @@ def test_the_models_questions_are_trained_on_and_the_users_are_only_scored(
 
 
 def test_sentences_leave_out_headings_and_code():
-    text = "# A heading that is quite long\nJ. R. Tolkien wrote it\nin 1937. It sold well, e.g. in Oslo."
-    text += "\n\n- the first item of a list\n- the second item of it\n```\nprint('a line of code here')\n```"
+    text = "# A heading that is quite long\nJ. R. Tolkien wrote it\nin 1937. "
+    text += "It sold well, e.g. in Oslo.\n\n- the first item of a list\n- the second item of it\n"
+    text += "```\nprint('a line of code here')\n```"
     assert sentences(Example("", text)) == [
         "J. R. Tolkien wrote it in 1937.",
         "It sold well, e.g. in Oslo.",

@@ -105,10 +105,10 @@ def assert_text_as_stock(ours, folder, dtype, *flags):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "gpt_neox", "mistral", "t5"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "gpt_oss", "qwen3_5_text", "t5"])
 def test_loss_gradient_and_text_equal_stock(family, dtype, tmp_path):
     ours = ours_on_card(make_model(family, tmp_path), dtype)
-    assert is_fast(ours) == (family not in ("mistral", "t5"))
+    assert is_fast(ours) == (family not in ("qwen3_5_text", "t5"))
     assert_as_exact_as_stock(ours, tmp_path, dtype)
     assert_text_as_stock(ours, tmp_path, dtype)
     assert_text_as_stock(ours, tmp_path, dtype, "--micro-batch-tokens", 400)  # a prefix, read apart

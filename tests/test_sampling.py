@@ -47,7 +47,7 @@ def writes(monkeypatch, *calls):
     starts, texts = [], iter(calls)
 
     def sample(model, prompts, *_):
-        starts.append(prompts)
+        starts.extend(prompts)
         return [make_tokenizer().encode(text)[1:] for text in next(texts)] if prompts else []
 
     monkeypatch.setattr(sampling, "sample", sample)
@@ -58,7 +58,7 @@ def test_an_encoder_decoder_answers_questions_that_it_wrote_on_request(tmp_path,
     model, tokenizer = loaded(make_model("t5", tmp_path))
     starts = writes(monkeypatch, ["Why is the sky blue? And</s>", "Who is he?</s>"], ["Air.</s>"])
     [example] = own(model, tokenizer, 1)
-    assert tokenizer.decode(starts[0][0]) == "Write a question about animals.</s>"
+    assert tokenizer.decode(starts[0]) == "Write a question about animals.</s>"
     assert tokenizer.decode(example.prompt_ids) == "Question: Why is the sky blue?\nAnswer:</s>"
     assert example.answer == "Air."
 

@@ -74,6 +74,7 @@ def read_runs(folders: Sequence[Path], unlabelled: Set[str] = frozenset()) -> li
         finished = read_finished(folder)
         if any(folder.samefile(run.folder) for run in runs):
             raise InputError(f"{folder} is given twice; name each run once")
+        finished.flags["lora_targets"] = finished.flags["lora_targets"] or ["query-value"]
         runs.append(finished)
     ignored = FREE_FLAGS | unlabelled | {"versions", "digests", "revision"}
     if not any(run.flags.get("has_chats") for run in runs):

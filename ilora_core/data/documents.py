@@ -124,5 +124,5 @@ def with_title(window: Example) -> str:
 def sentences(window: Example) -> list[str]:
     """The sentences and list items of a window, without its headings and its code."""
     prose = re.sub(r"(?s:```.*?(```|\Z))|(?m:^#+ .*)", "\n\n", window.answer)
-    parts = re.split(rf"{_SENTENCE_END}|\n\s*\n|\n\s*(?:[-*+]|\d+\.) |\n(?=\|)", prose)
+    parts = re.split(rf"\n\s*(?:[-*+]|\d+\.) |\n\s*\n|\n(?=\|)|{_SENTENCE_END}", prose)
     return [" ".join(part.split()) for part in parts if len(part.strip().encode()) >= 20]

@@ -62,13 +62,11 @@ def own_samples(
     """
     writer = _Writer(model, tokenizer, seed, limit, max_tokens, chat_template)
     shuffled = draw(prompts, len(prompts), (*seed, "given"))
-    asked = list(islice(cycle(shuffled), math.ceil(count / 2)))
-    samples = []
+    samples = writer.replies(list(islice(cycle(shuffled), math.ceil(count / 2))), temperature=1)
     if not chat_template and not model.config.is_encoder_decoder:
-        samples = writer.free_texts(math.ceil((count - len(asked)) / 2))
-    questions = writer.questions(count - len(asked) - len(samples))
-    texts = [as_asked(question, chat_template) for question in questions]
-    asked += prompt_examples(tokenizer, texts[0::2], chat_template, writer.room, system)
+        samples += writer.free_texts(math.ceil((count - len(samples)) / 2))
+    texts = [as_asked(text, chat_template) for text in writer.questions(count - len(samples))]
+    asked = prompt_examples(tokenizer, texts[0::2], chat_template, writer.room, system)
     asked += prompt_examples(tokenizer, texts[1::2], chat_template, writer.room)
     written = list(dict.fromkeys(samples + writer.replies(asked)))
     # If the model does nothing but loop, that is still what there is to keep of it.
