@@ -14,27 +14,26 @@ import io
 import json
 import math
 import tempfile
-import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, redirect_stdout
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from functools import partial
 from importlib.util import find_spec
-from itertools import accumulate, chain, product
+from itertools import chain, product
 from pathlib import Path
 from statistics import fmean, geometric_mean
 from typing import Any
 
 import torch
-from torch.utils.hooks import RemovableHandle
-from transformers.pytorch_utils import Conv1D
 
 import causal_lm
 import data_prep
 import eval
 from analysis.common import peers, runs, workloads
+from analysis.common.instruments import count_operations, matrix_multiply_rate, peak_bytes, timed
 from baselines import seq
 from bert_forgetting.common import corpus, encoder
 from data_prep import Example, InputError, Task, answer_count, bounded, say
+from ilora_core.cli import table_lines
 from ilora_core.model.decoding import generate
 from ilora_core.run.presets import DEMO
 from ilora_core.run.processes import device, start_processes
@@ -85,65 +84,6 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
-# Instruments
-
-
-def timed(work: Callable[[], Any]) -> tuple[float, Any]:
-    started, result = time.perf_counter(), work()
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter() - started, result
-
-
-def peak_bytes(work: Callable[[], Any]) -> int:
-    """The most that tensors took during the work, beyond those that were there before it."""
-    if torch.cuda.is_available():
-        before = torch.cuda.memory_allocated()
-        torch.cuda.reset_peak_memory_stats()
-        work()
-        return torch.cuda.max_memory_allocated() - before
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        work()
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return max(accumulate(event.nbytes() for event in events), default=0)
-
-
-def matrix_multiply_rate(model: causal_lm.Model) -> float:
-    """Operations a second, at best, on a product as wide as the model's."""
-    width, rows = model.config.hidden_size, 8192 if torch.cuda.is_available() else 1024
-    a, b = (
-        torch.randn(n, width, dtype=model.dtype, device=model.device) for n in (rows, 3 * width)
-    )
-    inputs = [a]
-    if a.is_cpu and a.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        inputs.append(a.to_mkldnn())  # oneDNN, which beats MKL on some processors
-    times = (timed(partial(torch.nn.functional.linear, x, b))[0] for x in inputs * 20)
-    return 2 * rows * width * 3 * width / min(times)
-
-
-def _hook_products(model: causal_lm.Model, counts: list[int]) -> list[RemovableHandle]:
-    def count(layer: Any, inputs: Any, _: Any) -> None:
-        passes = (
-            1 + inputs[0].requires_grad + (layer.weight.requires_grad and torch.is_grad_enabled())
-        )
-        counts.append(2 * passes * layer.weight.numel() * inputs[0].shape[:-1].numel())
-
-    layers = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear | Conv1D)]
-    return [layer.register_forward_hook(count) for layer in layers]
-
-
-def _operations(model: causal_lm.Model, do: Work, pieces: Iterable[Any]) -> int:
-    """Counted in a pass of their own, since the hooks cost time and turn --compile off."""
-    counts: list[int] = []
-    with ExitStack() as hooks:
-        for hook in _hook_products(model, counts):
-            hooks.enter_context(hook)
-        for piece in pieces:
-            do(piece)
-    return sum(counts)
-
-
 def race(
     title: str,
     sides: Sides,
@@ -188,7 +128,7 @@ def race(
     means = {name: geometric_mean(row["ratios"][name] for row in rows) for name in others}
     print(f"  {'geometric mean':16}" + " and".join(f"{mean:6.2f}" for mean in means.values()))
     if model and not warm_up:  # decoding is bound by memory, and not by that rate
-        operations = _operations(model, sides["ours"], chain(*work.values()))
+        operations = count_operations(model, sides["ours"], chain(*work.values()))
         rate = matrix_multiply_rate(model)
         share = operations / sum(sum(row["seconds"]["ours"]) for row in rows) / rate
         report |= {"matrix_multiply_rate": rate, "share_of_rate": share}
@@ -317,12 +257,28 @@ def masked_training(args: argparse.Namespace) -> dict[str, Any]:
     return race("training", sides, {"captions": batches}, partial(same_loss, 1e-4), ours)
 
 
+def summary(results: dict[str, Any]) -> list[str]:
+    """A Markdown table of how many times as fast ours is: a row a task, and a column a peer."""
+    parts = [part for part in ("training", "decoding") if part in results]
+    columns = [(part, peer) for part in parts for peer in results[part]["geometric_mean"]]
+    rows = [["task", *(f"{part}, against {peer}" for part, peer in columns)]]
+    for task in results[parts[0]]["tasks"]:
+        ratios = [results[part]["tasks"][task]["ratios"][peer] for part, peer in columns]
+        rows.append([task, *(f"{ratio:.2f}" for ratio in ratios)])
+    means = [results[part]["geometric_mean"][peer] for part, peer in columns]
+    rows.append(["geometric mean", *(f"{mean:.2f}" for mean in means)])
+    return table_lines(rows, markdown=True)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_flags(argv)
     start_processes()
     if torch.distributed.get_world_size() > 1:
         raise InputError("the benchmark times one process; start it with python")
     machine = f"{device()}, {torch.get_num_threads()} threads"
+    if device().type == "cuda":
+        machine = torch.cuda.get_device_name()
+    machine += f", torch {torch.__version__}" + (", --compile" if args.compile else "")
     results: dict[str, Any] = {
         "setting": f"{args.random_weights or args.model}, {args.dtype}, {machine}"
     }
@@ -335,6 +291,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         del loaded
     if "run" in args.measure:
         results["run"] = whole_run(args)
+    if results.keys() & {"training", "decoding"}:
+        print("", results["setting"], "", *summary(results), sep="\n")
     if args.out:
         write_json(args.out / "throughput.json", results)
 

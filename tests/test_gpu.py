@@ -1,12 +1,14 @@
 """`pytest -m gpu`: the checks that need a real card. They make their own models and data."""
 
 import importlib.util
+import json
 import math
 import multiprocessing
 from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from support import (
     GRADED,
     MLM_SCRIPTS,
@@ -27,13 +29,19 @@ from support import (
     script_path,
     state,
     trainable,
+    write_rows,
 )
 from test_causal_lm import awkward_batch, with_random_lora
+from test_compiling import assert_one_graph_trains_as_no_graph_does
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import causal_lm
+import eval
 from analysis.common import peers, workloads
+from ilora_core.model import defaults, loading, memory
 from ilora_core.model.fast import cuda_graphs
 from ilora_core.model.fast.packing import is_fast
+from ilora_core.model.loading import read_weights
 
 pytestmark = pytest.mark.gpu
 DTYPES = ["float32", "bfloat16", "float16"]
@@ -53,7 +61,7 @@ def ours_on_card(folder, dtype, *flags):
 
 
 def stock_on_card(folder, dtype, ours):
-    stock = with_random_lora(workloads.stock_model(folder, dtype))
+    stock = with_random_lora(read_weights(str(folder), None, dtype, device_map="cuda"))
     for theirs, own in zip(trainable(stock), trainable(ours), strict=True):
         theirs.data = own.detach().float().clone()
     return stock
@@ -124,21 +132,18 @@ def test_a_training_pass_never_waits_for_the_card(tiny_model):
     assert flat(weight.grad for weight in trainable(model)).norm() > 0
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_compiled_layers_and_replayed_decoding_equal_stock(dtype, tmp_path, monkeypatch):
-    from torch._dynamo.utils import counters
-
+def test_ilora_compiles_one_graph_and_trains_as_without_it(flags, tmp_path, monkeypatch):
     torch.compiler.reset()
-    counters.clear()
-    ours, recorded = ours_on_card(make_model("llama", tmp_path), dtype, "--compile"), []
-    assert_as_exact_as_stock(ours, tmp_path, dtype)
-    graphs = counters["stats"]["unique_graphs"]
-    for batch in (long_batch()[:1], awkward_batch()[:3]):
-        causal_lm.answer_loss(ours, batch).backward()
-    assert counters["stats"]["unique_graphs"] == graphs > 0 and not counters["graph_break"]
+    torch._dynamo.utils.counters.clear()
+    assert_one_graph_trains_as_no_graph_does(flags, tmp_path, monkeypatch)
+
+
+def test_compiled_layers_and_replayed_decoding_equal_stock_in_16_bits(tmp_path, monkeypatch):
+    ours, recorded = ours_on_card(make_model("llama", tmp_path), "float16", "--compile"), []
+    assert_as_exact_as_stock(ours, tmp_path, "float16")
     record = cuda_graphs.GraphedCache._record
     monkeypatch.setattr(cuda_graphs.GraphedCache, "_record", lambda *x: recorded.append(record(*x)))
-    assert_text_as_stock(ours, tmp_path, dtype)
+    assert_text_as_stock(ours, tmp_path, "float16")
     assert recorded
 
 
@@ -191,6 +196,40 @@ def test_four_bits_learn_an_adapter_that_peft_loads(trained, tiny_model, extra):
     assert all(map(math.isfinite, losses)) and sum(losses[-4:]) < 0.9 * sum(losses[:4])
     reloaded = flat(trainable(lora_model(tiny_model, run / "adapters/1-copy")))
     torch.testing.assert_close(reloaded.cpu(), state(run)["slow"].cpu())
+
+
+def write_random_model(shape, folder):
+    """A file for each weight, so that no whole model is ever in memory."""
+    config = AutoConfig.for_model(max_position_embeddings=4096, **workloads.SHAPES[shape])
+    config.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    with torch.device("meta"):
+        weights = AutoModelForCausalLM.from_config(config).state_dict()
+    for name, weight in weights.items():
+        values = torch.randn(weight.shape, device="cuda") * 0.02 + (weight.dim() == 1)
+        save_file({name: values.half().cpu()}, folder / f"{name}.safetensors")
+    index = {"metadata": {}, "weight_map": {name: f"{name}.safetensors" for name in weights}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("bitsandbytes"), reason="needs the quantize extra")
+def test_7b_weights_in_four_bits_train_on_the_papers_longest_rows_in_12_gib(tmp_path, monkeypatch):
+    write_random_model("llama-2-7b", tmp_path / "model")
+    for task in "ab":
+        rows = [{"prompt": f"{n}{task * 1022}", "answer": str(n) * 511} for n in range(3)]
+        write_rows(tmp_path / f"data/{task}/train.jsonl", rows)
+        write_rows(tmp_path / f"data/{task}/test.jsonl", [{"prompt": "p" * 1023, "answer": "1"}])
+    for module in (causal_lm, loading, memory, defaults):
+        monkeypatch.setattr(module, "device_memory", lambda _: 12 * 2**30)
+    monkeypatch.setattr(eval, "score_stage", lambda *_: None)  # random weights never stop
+    argv = ["--model", tmp_path / "model", "--data", tmp_path / "data", "--epochs", 1]
+    argv += ["--quantize", "nf4", "--gradient-checkpointing", "--own-samples", 2, "--no-verdict"]
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    script("ilora").main([*map(str, argv), "--out", str(tmp_path / "run")])
+    log = read_lines(tmp_path / "run/log.jsonl")
+    assert log[-1]["tokens"] > 4 * 1536 and math.isfinite(log[-1]["loss"])
+    assert 3 * 2**30 < torch.cuda.max_memory_reserved() < 12 * 2**30
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two cards")

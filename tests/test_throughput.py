@@ -24,7 +24,7 @@ def measured(out, *argv):
     return json.loads((out / "throughput.json").read_text())
 
 
-def test_the_sides_do_the_same_work_and_ratios_follow_from_the_times(flags, tmp_path):
+def test_the_sides_do_the_same_work_and_ratios_follow_from_the_times(flags, tmp_path, capsys):
     report = measured(tmp_path, *flags, *GRADED[:3], "--steps", 2, "--stock-rows", 2)
     for part, peer in [("training", "stock"), ("decoding", "generate"), ("run", "stock")]:
         rows = report[part]["tasks"].values()
@@ -32,6 +32,12 @@ def test_the_sides_do_the_same_work_and_ratios_follow_from_the_times(flags, tmp_
         mean = math.prod(ratios) ** (1 / len(ratios))
         assert report[part]["geometric_mean"][peer] == pytest.approx(mean)
         assert all(row["agreement"] == 1 for row in rows)
+    means = [
+        f"{mean:.2f}"
+        for part in ("training", "decoding")
+        for mean in report[part]["geometric_mean"].values()
+    ]
+    assert capsys.readouterr().out.splitlines()[-1].replace("|", " ").split()[2:] == means
     with pytest.raises(InputError, match="exists"):
         measured(tmp_path, *flags)
 
@@ -83,7 +89,9 @@ def test_the_instruments_measure_known_work():
         torch.nn.Linear(3, 5).requires_grad_(False),
         torch.ones(7, 3, requires_grad=True),
     )
-    assert throughput._operations(layer, layer, [inputs]) == 2 * (2 * 7 * 3 * 5)  # and backwards
+    assert throughput.count_operations(layer, layer, [inputs]) == 2 * (
+        2 * 7 * 3 * 5
+    )  # and backwards
 
 
 def llama(shape, **options):
