@@ -1,12 +1,14 @@
 """Plain text as data: finding documents, and cutting them into windows that a model can read."""
 
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ilora_core.cli import InputError
 from ilora_core.data.examples import Example
-from ilora_core.data.tables import SUFFIXES, file_format, read_records, text_field
+from ilora_core.data.layouts import ANY_ANSWER, ANY_PROMPT
+from ilora_core.data.tables import SUFFIXES, Row, file_format, read_records, text_field
 from ilora_core.data.text import read_text
 from ilora_core.data.turns import has_text
 
@@ -78,15 +80,31 @@ def read_document(path: Path, task: str, encoding: str | None) -> list[Example]:
     return windows(heading[1] if heading else name, text, task)
 
 
+def _records(path: Path, encoding: str | None) -> Iterator[tuple[str, Row]]:
+    return read_records(path, {"text"}.issubset, "text", "data", encoding or "utf-8")
+
+
+def has_text_rows(path: Path, encoding: str | None) -> bool:
+    """Whether a data file opens with a row that has a `text`, and no other prompt or answer."""
+    try:
+        _, row = next(_records(path, encoding))
+    except (InputError, StopIteration):
+        return False
+    return (row.keys() & (ANY_PROMPT | ANY_ANSWER)) - {"source"} == {"text"}
+
+
 def text_rows(path: Path, task: str, encoding: str | None) -> list[Example]:
-    """The windows of a data file whose rows have a `text` and nothing that could be an answer."""
+    """The windows of a data file in which each row is a document."""
     examples = []
-    for place, row in read_records(path, {"text"}.issubset, "text", "data", encoding or "utf-8"):
-        others = [name for name in row if re.split(r"[\W_]+", name)[-1] not in _DESCRIPTIONS]
-        if "text" not in row or any(others):
-            return []
+    for place, row in _records(path, encoding):
+        for name in filter(None, row):
+            if re.split(r"[\W_]+", name)[-1] not in _DESCRIPTIONS:
+                fix = (
+                    f"pass --answer-field {shlex.quote(name)}, or remove it to train on plain text"
+                )
+                raise InputError(f"{place}: {name!r} may be the answer to 'text'; {fix}")
         title = text_field(row, "title", place) if has_text(row.get("title")) else ""
-        if row["text"] is not None:
+        if row.get("text") is not None:
             examples += windows(title, text_field(row, "text", place), task)
     return examples
 

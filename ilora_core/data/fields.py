@@ -1,6 +1,5 @@
 """Rows to examples. Whatever its layout, a row becomes a list of turns that ends in the answer."""
 
-import contextlib
 import shlex
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ from typing import NamedTuple
 from ilora_core.cli import InputError, say
 from ilora_core.data import layouts
 from ilora_core.data.answer_values import answer_turns
-from ilora_core.data.documents import DOCUMENT_SUFFIXES, read_document, text_rows
+from ilora_core.data.documents import DOCUMENT_SUFFIXES, has_text_rows, read_document, text_rows
 from ilora_core.data.examples import Example
 from ilora_core.data.layouts import Fields
 from ilora_core.data.options import Numbered, first_number, numbered
@@ -87,12 +86,9 @@ def read_file(path: Path, task: str, fields: Fields, remarks: Remarks) -> list[E
     try:
         return _read_pairs(path, task, fields, remarks)
     except InputError:
-        with contextlib.suppress(InputError):  # the first fault says more
-            if fields.answer in ("", "text") and (
-                windows := text_rows(path, task, fields.encoding)
-            ):
-                return windows
-        raise
+        if fields.answer not in ("", "text") or not has_text_rows(path, fields.encoding):
+            raise
+    return text_rows(path, task, fields.encoding)
 
 
 def _read_pairs(path: Path, task: str, fields: Fields, remarks: Remarks) -> list[Example]:
