@@ -142,11 +142,14 @@ def read_tasks(args: argparse.Namespace) -> list[Task]:
     )
     choose(vars(args), batch_size=usual_batch_size(tasks))
     epochs = epochs_per_task(args.epochs, len(tasks), len(learned))
-    if None in epochs:
-        usual = [usual_epochs(task) for task in tasks]
-        epochs = [given or chosen for given, chosen in zip(epochs, usual, strict=True)]
-        args.epochs = None
-        choose(vars(args), epochs=epochs if len(set(epochs)) > 1 else epochs[0])
+    # Where --epochs gives no number, 0 stands until `tokenize` chooses one.
+    return [replace(task, epochs=count or 0) for task, count in zip(tasks, epochs, strict=True)]
+
+
+def _with_usual_epochs(tasks: Sequence[Task], args: argparse.Namespace) -> list[Task]:
+    epochs = [task.epochs or usual_epochs(task, bool(args.questions)) for task in tasks]
+    args.epochs = None
+    choose(vars(args), epochs=epochs if len(set(epochs)) > 1 else epochs[0])
     return [replace(task, epochs=count) for task, count in zip(tasks, epochs, strict=True)]
 
 
@@ -160,6 +163,12 @@ def tokenize(
 
     `soft_tokens` is the room that the method needs before each prompt.
     """
+    if "questions" in args and any(e.is_text for task in tasks for e in task.train[:1]):
+        choose(vars(args), questions=6 if args.chat_template else 0)
+        if args.questions and not args.chat_template:
+            raise InputError("--questions needs a chat model with its template; pass --questions 0")
+    if not all(task.epochs for task in tasks):
+        tasks = _with_usual_epochs(tasks, args)
     rules = TokenRules(
         bool(args.chat_template),
         args.train_turns,
@@ -171,10 +180,6 @@ def tokenize(
     )
     tasks, prompt_limit, answer_limit = ilora_core.data.tokens.tokenize(tasks, tokenizer, rules)
     choose(vars(args), max_prompt_tokens=prompt_limit, max_answer_tokens=answer_limit)
-    if "questions" in args and any(e.is_text for task in tasks for e in task.train[:1]):
-        choose(vars(args), questions=6 if args.chat_template else 0)
-        if args.questions and not args.chat_template:
-            raise InputError("--questions needs a chat model with its template; pass --questions 0")
     if vars(args).get("verdict"):
         questions = general_questions(tokenizer, rules, system_prompt(tasks[-1].train))
         tasks[-1] = replace(tasks[-1], general_questions=questions)

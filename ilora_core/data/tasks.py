@@ -88,12 +88,14 @@ def chosen_tasks(
     return metrics
 
 
-def usual_epochs(task: Task) -> int:
+def usual_epochs(task: Task, has_questions: bool = False) -> int:
     """A small task takes more passes, until the model has seen about 800 examples.
 
-    Documents take fewer, since each pass also holds the questions that are written about them.
+    Documents that get questions take fewer, since each pass then meets each sentence many times.
     """
-    return min(math.ceil(800 / len(task.train)), 3 if task.train[0].is_text else 10)
+    return min(
+        math.ceil(800 / len(task.train)), 3 if has_questions and task.train[0].is_text else 10
+    )
 
 
 def usual_batch_size(tasks: Sequence[Task]) -> int:
@@ -123,10 +125,9 @@ def document_task(name: str, metric: str, splits: Splits, sampling: Sampling) ->
     digests = _digests(name, splits, ["train", "test", "eval"])
     held = {e.answer for part in ("test", "eval") for e in splits.get(part, []) if e.is_text}
     train = [window for window in splits["train"] if window.answer not in held]
-    if not train:
-        raise InputError(f"{name}: all of its text is also in its test or eval file; remove that")
-    train = _sample(train, sampling.max_train, (seed, name, "train"))
-    if split in splits:
+    is_held_out = bool(train) and split in splits  # no text is left if the files are the same
+    train = _sample(train or splits["train"], sampling.max_train, (seed, name, "train"))
+    if is_held_out:
         test = _sample(splits[split], sampling.max_test, (seed, name, "test"))
     else:
         split, test = "train", _sample(train, sampling.max_test or LOSS_WINDOWS, (seed, name))
