@@ -1,0 +1,141 @@
+"""The BERT forgetting study in one file: does training on image captions make BERT worse at a task?
+
+    python examples/minimal_bert.py glue_data/MRPC captions_val2017.json [MODEL]
+
+The task is MRPC, from the GLUE benchmark: say whether two sentences mean the same. The first
+argument is its official folder, and the second is a file of COCO's image captions. The script
+
+1. fine-tunes the pretrained BERT on MRPC, and scores it;
+2. trains the pretrained BERT on the captions, by hiding tokens and having it predict them;
+3. fine-tunes that BERT on MRPC in the same way, and scores it.
+
+A lower second score is a sign of forgetting. MRPC is small, so try several values of SEED before
+you trust a gap. The file needs only torch and transformers. It trains as bert_forgetting/glue.py
+and mlm.py do, but draws other random numbers and holds no captions out.
+"""
+
+import json
+import random
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from transformers import (
+    AutoModelForMaskedLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    BatchEncoding,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SEED, BATCH_SIZE, MAX_TOKENS = 0, 32, 128
+TASK_EPOCHS, TASK_LR = 3, 2e-5
+CAPTION_EPOCHS, CAPTION_LR = 1, 5e-5
+Pair = tuple[str, str, int]  # two sentences, and 1 if they mean the same or 0 if they do not
+
+
+def read_pairs(path: Path) -> list[Pair]:
+    """Read a file of MRPC. Its quotation marks are plain text, so a CSV reader would misread it."""
+    _header, *lines = path.read_text(encoding="utf-8").strip().split("\n")
+    rows = [line.split("\t") for line in lines]
+    return [(first, second, int(label)) for label, _, _, first, second in rows]
+
+
+def read_captions(path: Path) -> list[str]:
+    annotations = json.loads(path.read_text(encoding="utf-8"))["annotations"]
+    return [annotation["caption"].strip() for annotation in annotations]
+
+
+def encode_pairs(tokenizer: PreTrainedTokenizerBase, pairs: list[Pair]) -> BatchEncoding:
+    texts = [(first, second) for first, second, _ in pairs]
+    batch = tokenizer(texts, padding=True, truncation=True, max_length=MAX_TOKENS)
+    batch["labels"] = [label for _, _, label in pairs]
+    return batch.convert_to_tensors("pt")
+
+
+def mask_captions(tokenizer: PreTrainedTokenizerBase, captions: list[str]) -> BatchEncoding:
+    """Choose 15% of the tokens for the model to predict, as in BERT's pretraining."""
+    batch = tokenizer(captions, padding=True, truncation=True, max_length=MAX_TOKENS)
+    ids = batch.convert_to_tensors("pt")["input_ids"]
+    is_special = torch.isin(ids, torch.tensor(tokenizer.all_special_ids))  # such as padding
+    is_chosen = (torch.rand(ids.shape) < 0.15) & ~is_special
+    batch["labels"] = torch.where(is_chosen, ids, -100)  # the loss ignores the label -100
+
+    # Of the chosen tokens, 80% become [MASK], 10% become a random token, and 10% stay as they are.
+    luck = torch.rand(ids.shape)
+    ids = torch.where(is_chosen & (luck < 0.9), torch.randint_like(ids, len(tokenizer)), ids)
+    batch["input_ids"] = torch.where(is_chosen & (luck < 0.8), tokenizer.mask_token_id, ids)
+    return batch
+
+
+def shuffled_batches(rows: list, epochs: int) -> list[list]:
+    """Return the batches of all epochs. Both fine-tunings get the same ones, in the same order."""
+    generator, batches = random.Random(SEED), []
+    for _ in range(epochs):
+        order = generator.sample(rows, len(rows))
+        batches += [order[i : i + BATCH_SIZE] for i in range(0, len(rows), BATCH_SIZE)]
+    return batches
+
+
+def train(
+    model: PreTrainedModel, batches: list[list], encode: Callable, lr: float, decay: bool
+) -> None:
+    """Train all the weights. With `decay`, the learning rate falls in a straight line to zero."""
+    model.train()
+    optimizer = torch.optim.Adam(model.parameters(), lr=lr)
+    for step, rows in enumerate(batches):
+        if decay:
+            optimizer.param_groups[0]["lr"] = lr * (1 - step / len(batches))
+        loss = model(**encode(rows).to(DEVICE)).loss
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        if step % 50 == 0:
+            print(f"step {step + 1} of {len(batches)}: loss {loss.item():.3f}", flush=True)
+
+
+@torch.no_grad()
+def accuracy(model: PreTrainedModel, pairs: list[Pair], encode: Callable) -> float:
+    model.eval()
+    right = 0
+    for start in range(0, len(pairs), BATCH_SIZE):
+        batch = encode(pairs[start : start + BATCH_SIZE]).to(DEVICE)
+        right += (model(**batch).logits.argmax(-1) == batch["labels"]).sum().item()
+    return 100 * right / len(pairs)
+
+
+def main(mrpc: str, coco: str, model_name: str = "google-bert/bert-base-uncased") -> None:
+    train_pairs, dev_pairs = read_pairs(Path(mrpc, "train.tsv")), read_pairs(Path(mrpc, "dev.tsv"))
+    captions = read_captions(Path(coco))
+    tokenizer = AutoTokenizer.from_pretrained(model_name)
+    encode, mask = partial(encode_pairs, tokenizer), partial(mask_captions, tokenizer)
+    bert = AutoModelForMaskedLM.from_pretrained(model_name).to(DEVICE)
+
+    def fine_tuned_accuracy() -> float:
+        """Fine-tune a copy of `bert` as it is now, and score the copy on the development set."""
+        torch.manual_seed(SEED)  # both fine-tunings start with the same random output layer
+        classifier = AutoModelForSequenceClassification.from_pretrained(model_name).to(DEVICE)
+        # `bert` has no pooler, the layer that reads the first token for a classifier. Both copies
+        # keep the pretrained pooler, since starting from a random one would look like forgetting.
+        classifier.base_model.load_state_dict(bert.base_model.state_dict(), strict=False)
+        train(classifier, shuffled_batches(train_pairs, TASK_EPOCHS), encode, TASK_LR, decay=True)
+        return accuracy(classifier, dev_pairs, encode)
+
+    print("1. Fine-tuning the pretrained BERT on MRPC")
+    before = fine_tuned_accuracy()
+    print(f"2. Training the pretrained BERT on {len(captions)} captions")
+    train(bert, shuffled_batches(captions, CAPTION_EPOCHS), mask, CAPTION_LR, decay=False)
+    print("3. Fine-tuning that BERT on MRPC")
+    after = fine_tuned_accuracy()
+    print(f"MRPC accuracy: {before:.1f} before training on captions, {after:.1f} after")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) not in (3, 4):
+        sys.exit(__doc__)
+    main(*sys.argv[1:])
