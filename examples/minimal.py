@@ -1,9 +1,25 @@
-"""All of I-LoRA in one file, beside plain tuning, on three tasks that it makes itself.
+"""All of I-LoRA in one file: learn three small tasks in turn, without and then with the method.
 
     python examples/minimal.py [MODEL]
 
+A model that is fine-tuned on a new task tends to lose the tasks that it learned before. This script
+makes up three tasks, and prints the model's score on all of them after it has learned each one.
+
+LoRA (low-rank adaptation) is a cheap way to fine-tune. It freezes a weight matrix W, and uses
+W + (alpha / r)·B·A in its place. A has only r rows and B only r columns, so the two are tiny beside
+W, and they are all that is trained. B starts at zero, so training starts from the original model.
+
+I-LoRA adds three things to LoRA:
+
+- A replay buffer M keeps some examples of each finished task, and mixes them into later tasks.
+- There are two copies of the LoRA weights. The optimiser trains the fast learner θ^w. The slow
+  learner θ^l is an exponential moving average (EMA) of it: after each step, it keeps the share β of
+  its own weights and takes the rest from the fast learner. It is the one that is scored.
+- On examples from the buffer, a second loss keeps the fast learner's hidden states near the slow
+  learner's. It is their mean squared error (MSE), and γ is its weight.
+
 The numbers in the comments are the lines of Algorithm 1 in "Analyzing and Reducing Catastrophic
-Forgetting in Parameter Efficient Tuning" (2024). It takes the same steps as ilora.py.
+Forgetting in Parameter Efficient Tuning" (2024). This file takes the same steps as ilora.py.
 """
 
 import copy
@@ -26,11 +42,15 @@ Examples = list[tuple[list[int], list[int]]]  # the tokens of each prompt and it
 
 
 def draw(items: list, count: int, *seed: int | str) -> list:
+    """Pick `count` of the items at random. The same seed always picks the same ones."""
     return random.Random(repr(seed)).sample(items, min(count, len(items)))
 
 
 def make_stream(tokenizer: PreTrainedTokenizerBase, size: int = 260) -> dict[str, Examples]:
-    """Each task asks for another word of the same lists, so each tends to overwrite the last."""
+    """Make three tasks, which ask for the first, the second and the last word of a list.
+
+    They use the same lists and want different answers, so each tends to overwrite the one before.
+    """
     lists = draw(list(itertools.product(*map(str.split, WORDS))), size, "lists")
     lists = [draw(list(words), 3, "order", n) for n, words in enumerate(lists)]
     stream: dict[str, Examples] = {"first": [], "second": [], "last": []}
@@ -42,55 +62,65 @@ def make_stream(tokenizer: PreTrainedTokenizerBase, size: int = 260) -> dict[str
 
 
 def padded(rows: list[list[int]], value: int) -> torch.Tensor:
-    """On the right, where a causal model's real tokens never look."""
+    """Pad the rows on the right. No mask is needed, since a token sees only those before it."""
     return pad_sequence([torch.tensor(row) for row in rows], True, value).to(DEVICE)
 
 
 def inputs(batch: Examples) -> dict[str, torch.Tensor]:
+    """Build the model's inputs. The loss ignores the label -100, so it covers the answers alone."""
     ids = [prompt + answer for prompt, answer in batch]
-    labels = [[-100] * len(prompt) + answer for prompt, answer in batch]  # no loss on the prompt
+    labels = [[-100] * len(prompt) + answer for prompt, answer in batch]
     return {"input_ids": padded(ids, 0), "labels": padded(labels, -100)}
 
 
 def hidden_states(model: torch.nn.Module, batch: Examples) -> torch.Tensor:
-    """The paper's f_o: the last layer's state at every real token."""
+    """Return the last layer's output at every token but the padding. The paper calls it f_o."""
     ids = padded([prompt + answer for prompt, answer in batch], -1)
     return model(ids.clamp(min=0), output_hidden_states=True).hidden_states[-1][ids >= 0]
 
 
 @torch.no_grad()
 def accuracy(model: torch.nn.Module, examples: Examples) -> float:
-    """Greedy decoding gives the answer exactly if each of its tokens is the likeliest."""
+    """Return the percentage of examples where the model would write exactly the right answer.
+
+    That is so when each token of the answer is the likeliest one, which one forward pass shows.
+    """
     batch = inputs(examples)
     guesses, labels = model(batch["input_ids"]).logits[:, :-1].argmax(-1), batch["labels"][:, 1:]
     return 100 * ((guesses == labels) | (labels == -100)).all(1).float().mean().item()
 
 
-def learn(  # 1: the inputs are the stream D, the replay buffer M, the learning rate η, and β
+def learn(  # 1: the inputs are the tasks D, the replay buffer M, the learning rate η, and β
     model_name: str, stream: dict[str, Examples], fraction: float, beta: float, gamma: float = 1
 ) -> tuple[torch.nn.Module, list[list[float]]]:
-    """Return the slow learner, and its score on every task after each task."""
+    """Learn the tasks in turn, and keep `fraction` of each in the replay buffer.
+
+    Returns the slow learner, and its scores: after each task, one row with a score for every task.
+    """
     base = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
     torch.manual_seed(0)
-    fast = get_peft_model(base, LoraConfig(r=8, lora_alpha=16)).to(DEVICE).eval()  # no dropout
-    slow = copy.deepcopy(fast)  # ilora.py copies the LoRA weights alone
+    # PEFT freezes the model, and adds A and B to the query and value matrices of its attention.
+    fast = get_peft_model(base, LoraConfig(r=8, lora_alpha=16)).to(DEVICE)
+    fast.eval()  # this only switches dropout off; the model still trains
+    slow = copy.deepcopy(fast)  # ilora.py saves memory by copying only the LoRA weights
     theta_w, theta_l = ([w for w in m.parameters() if w.requires_grad] for m in (fast, slow))
     replay_buffer: Examples = []
-    k, scores = 0, []
+    k, scores = 0, []  # k counts the steps of all tasks together
 
     for t, (name, examples) in enumerate(stream.items()):  # 2: for each task
         train = examples[TEST_SIZE:]
-        pool = draw(train + replay_buffer, len(train + replay_buffer), 0, t, "epoch", 0)
+        pool = train + replay_buffer
+        pool = draw(pool, len(pool), 0, t, "epoch", 0)  # drawing all of them shuffles them
         steps = math.ceil(len(pool) / BATCH_SIZE)
         warmup_steps = max(round(WARMUP * steps), 1)
         optimizer = torch.optim.AdamW(theta_w, weight_decay=0)
 
         for step in range(steps):  # 3: for each step
-            # 4: the fine-tuning loss
+            # 4: the first loss teaches the answers of this task and of the replayed examples
             batch = pool[step * BATCH_SIZE : (step + 1) * BATCH_SIZE]  # 5: (x, y) from D_t ∪ M
-            cross_entropy = fast(**inputs(batch)).loss  # 6: L_CE
+            cross_entropy = fast(**inputs(batch)).loss  # 6: L_CE, the cross-entropy
 
-            mse = torch.zeros(())  # 7: the memorisation loss
+            mse = torch.zeros(())  # 7: the second loss, which is zero during the first task
             if replay_buffer:
                 recalled = draw(replay_buffer, BATCH_SIZE // 4, 0, "recall", t, step)  # 8: x_m
                 with torch.no_grad():
@@ -103,18 +133,18 @@ def learn(  # 1: the inputs are the stream D, the replay buffer M, the learning 
             optimizer.param_groups[0]["lr"] = LR * min(1, (step + 1) / warmup_steps)
             optimizer.step()  # 13: θ^w ← θ^w − η·∇L, here by AdamW
             k += 1
-            decay = min(1 - 1 / k, beta)  # early on, a plain mean
+            decay = min(1 - 1 / k, beta)  # a plain mean at first, so the untrained start drops out
             for slow_weight, fast_weight in zip(theta_l, theta_w, strict=True):
                 slow_weight.data.lerp_(fast_weight.data, 1 - decay)  # 14: θ^l ← β·θ^l + (1−β)·θ^w
         # 15: the task's steps end
         replay_buffer += draw(train, round(fraction * len(train)), 0, "keep", name)  # 16: M grows
         scores.append([accuracy(slow, task[:TEST_SIZE]) for task in stream.values()])
-    return slow, scores  # 17: the stream ends
+    return slow, scores  # 17: all tasks are learned
 
 
 def main(model_name: str = "HuggingFaceTB/SmolLM2-135M") -> None:
     stream = make_stream(AutoTokenizer.from_pretrained(model_name))
-    # With no replay buffer and β = 0, the slow learner is the fast one, and that is plain tuning.
+    # With no replay buffer and β = 0, the slow learner equals the fast one. That is plain LoRA.
     for method, fraction, beta in [("plain tuning", 0, 0), ("I-LoRA", 0.1, 0.9)]:
         print(f"\nLearning three tasks in turn by {method}", flush=True)
         _, scores = learn(model_name, stream, fraction, beta)

@@ -1,4 +1,6 @@
-"""I-LoRA inside a transformers.Trainer, or a subclass such as TRL's SFTTrainer. Copy this file.
+"""Add I-LoRA to a transformers.Trainer, or to a subclass such as TRL's SFTTrainer.
+
+Copy this file into your project, and train on one data set after another like this:
 
     model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM"))
     ilora = ILoRA(model)
@@ -7,8 +9,12 @@
     ilora.load_slow_learner()
     model.save_pretrained("adapter")
 
-The Trainer keeps its loss, optimiser and schedule. Its checkpoints hold the fast learner alone, so
-to resume a run, use ilora.py. The comments name the lines of the paper's Algorithm 1.
+The Trainer trains the model's LoRA weights, the fast learner, with its own loss, optimiser and
+schedule. This file adds a replay buffer of earlier examples, a moving average of the weights (the
+slow learner), and a loss that keeps the two learners' hidden states close on replayed examples.
+examples/minimal.py explains the method. The comments name the lines of the paper's Algorithm 1.
+
+The Trainer's checkpoints hold only the fast learner. If you need to resume a run, use ilora.py.
 """
 
 import random
@@ -21,7 +27,13 @@ from transformers import Trainer, TrainerCallback
 
 
 class ILoRA(TrainerCallback):
-    """The slow learner and the replay buffer, which outlive each task's Trainer."""
+    """Holds the slow learner and the replay buffer from one task's Trainer to the next.
+
+    `gamma` is the weight of the extra loss, a mean squared error (MSE) between hidden states, and
+    `memory_batch_size` is the number of replayed examples that it is taken on. `beta` is the share
+    of its own weights that the slow learner keeps at each step. `memory_fraction` is the share of
+    each task's examples that goes into the replay buffer.
+    """
 
     def __init__(
         self,
@@ -41,19 +53,20 @@ class ILoRA(TrainerCallback):
 
     def train(self, trainer: Trainer) -> None:
         """Learn the trainer's data set as the next task."""
-        rows = list(cast(Iterable[dict], trainer.train_dataset))  # tokenised already
-        trainer.train_dataset = rows + self.replay_buffer  # line 5: D_t ∪ M
+        rows = list(cast(Iterable[dict], trainer.train_dataset))  # the rows are already tokenised
+        trainer.train_dataset = rows + self.replay_buffer  # line 5: the task D_t and the buffer M
         self.accelerator = trainer.accelerator
         trainer.add_callback(self)
         trainer.train()
         self.replay_buffer += self.random.sample(rows, round(self.memory_fraction * len(rows)))
 
     def on_step_begin(self, *_: object, **__: object) -> None:
-        """Lines 8-12: the gradient of γ·MSE, to which the Trainer adds that of its own loss."""
+        """Lines 8-12: compute the gradient of γ·MSE. The Trainer adds that of its own loss."""
         count = min(self.memory_batch_size, len(self.replay_buffer))
         recalled = [self._tokens(row) for row in self.random.sample(self.replay_buffer, count)]
         token_count = sum(len(ids) for ids in recalled)
-        self.model.eval()  # dropout would set the learners apart; the Trainer turns it on again
+        # Dropout would make even equal learners differ. The Trainer turns it on again afterwards.
+        self.model.eval()
         for ids in recalled:
             inputs = {"input_ids": ids[None], "output_hidden_states": True}
             with torch.no_grad():
@@ -62,7 +75,7 @@ class ILoRA(TrainerCallback):
             self.accelerator.backward(self.gamma * drift.sum() / token_count)
 
     def on_optimizer_step(self, *_: object, **__: object) -> None:
-        """Line 14: θ^l ← β·θ^l + (1 − β)·θ^w. Early on, β makes it a plain mean."""
+        """Line 14: θ^l ← β·θ^l + (1 − β)·θ^w. In the first steps, θ^l is the plain mean of θ^w."""
         self.steps += 1
         beta = min(1 - 1 / self.steps, self.beta)
         for name, weight in self.model.named_parameters():

@@ -70,10 +70,10 @@ def test_minimal_prints_both_matrices(tiny_model, capsys, monkeypatch):
     assert len(re.findall(r"^after \w+( +\d+){3}$", printed, re.MULTILINE)) == 6
 
 
-def test_minimal_marks_every_line_of_algorithm_1_within_130_lines():
+def test_minimal_marks_every_line_of_algorithm_1_within_170_lines():
     source = (ROOT / "examples/minimal.py").read_text(encoding="utf-8")
     assert re.findall(r"# (\d+):", source) == [str(line) for line in range(1, 18)]
-    assert source.count("\n") <= 130
+    assert source.count("\n") <= 170
 
 
 def with_lora(folder):
