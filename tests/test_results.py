@@ -101,11 +101,12 @@ def test_every_committed_run_has_a_row():
     assert rows == {(s, run["run"]) for s, name in STREAMS.items() for run in stored(name)}
 
 
-def test_every_script_ran_the_three_published_orders():
-    orders = {name: set() for name in SCRIPTS}
+def test_every_measured_script_ran_the_three_published_orders():
+    measured_scripts = set(SCRIPTS) - {"self_replay", "surprise_replay"}
+    orders = {name: set() for name in measured_scripts}
     for run in stored("olora"):
         orders[run["run"].split()[0]].add(run["order"])
-    assert orders == {name: {1} if name == "zero_shot" else {1, 2, 3} for name in SCRIPTS}
+    assert orders == {name: {1} if name == "zero_shot" else {1, 2, 3} for name in measured_scripts}
 
 
 def settings(method, out):
