@@ -365,5 +365,5 @@ def test_an_instruction_tuned_model_gets_its_own_template(tmp_path):
 
 
 def test_a_model_without_a_template_is_refused(flags):
-    with pytest.raises(InputError, match="it has none; leave out --chat-template"):
+    with pytest.raises(InputError, match="it has none; pass --no-chat-template"):
         tokenized_tasks(*flags, "--chat-template")

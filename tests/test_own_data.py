@@ -6,7 +6,17 @@ import json
 import pytest
 import torch
 from plain_loop import fresh_lora, mean_cross_entropy
-from support import file_bytes, flat, read_lines, results, script, state, trainable, write_rows
+from support import (
+    file_bytes,
+    flat,
+    parse,
+    read_lines,
+    results,
+    script,
+    state,
+    trainable,
+    write_rows,
+)
 from test_defaults import chat_model, config
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -204,3 +214,14 @@ def test_an_instruction_is_checked_by_its_rule_and_a_bare_label_follows_none(rul
     [instruction] = [text for text in INSTRUCTIONS if rule in text and "Paris" in text]
     assert is_followed(instruction, good)
     assert not any(is_followed(instruction, answer) for answer in (bad, "", "sports"))
+
+
+def test_a_folder_beside_the_files_hides_none_of_them(tmp_path, capsys):
+    def tasks():
+        return [task.name for task in data_prep.read_tasks(parse("--data", tmp_path))]
+
+    write_chats(tmp_path / "march.jsonl", "first")
+    write_chats(tmp_path / "archive/january.jsonl", "old")
+    assert tasks() == ["march"]
+    write_chats(tmp_path / "archive/train.jsonl", "old")
+    assert tasks() == ["archive"] and "march.jsonl is not read" in capsys.readouterr().err

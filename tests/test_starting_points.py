@@ -179,7 +179,7 @@ def test_the_page_ends_by_loading_the_result(trained, tiny_model, capsys):
     page = (ROOT / "docs/next-task.md").read_text(encoding="utf-8")
     code = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1]
     adapter = trained("ilora", *GRADED) / "adapters/3-reverse"
-    code = code.replace("HuggingFaceTB/SmolLM2-135M", str(tiny_model))
+    code = code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model))
     exec(re.sub(r"runs/[\w/-]+", str(adapter), code), scope := {})
     expected = flat(lora_model(tiny_model, adapter).parameters())
     assert torch.equal(flat(scope["model"].parameters()), expected)

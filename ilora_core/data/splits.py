@@ -61,7 +61,19 @@ def _sources_in(path: Path) -> list[Path]:
     files = sorted((p for p in inside if file_format(p) in SUFFIXES), key=_with_numbers_in_order)
     if not folders and not files:
         raise InputError(f"--data {path} holds no task folder and no data file; use {_FORMATS}")
-    return folders or files
+    has_tasks = any(_named_files(folder, "train") or document_files(folder) for folder in folders)
+    return folders if has_tasks else files or folders
+
+
+def unread_files(data: Sequence[str]) -> list[str]:
+    """A line for each data file that lies beside a folder's task folders."""
+    return [
+        f"{file} is not read, since it lies beside folders of tasks; to use it, name it in --data"
+        for path in map(Path, data)
+        if (sources := _sources_in(path))[0].is_dir() and sources != [path]
+        for file in sorted(path.glob("[!.~]*"))
+        if file_format(file) in SUFFIXES and str(file) not in data
+    ]
 
 
 def _with_numbers_in_order(path: Path) -> str:

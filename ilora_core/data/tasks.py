@@ -13,7 +13,7 @@ from ilora_core.data.examples import Example, Seed, Task, shuffled_range
 from ilora_core.data.holdout import hold_out, untrained, without_scored
 from ilora_core.data.layouts import Fields
 from ilora_core.data.reading import Splits, read_splits
-from ilora_core.data.splits import task_sources
+from ilora_core.data.splits import task_sources, unread_files
 from ilora_core.scoring.answers import KNOWN_METRICS, TASK_METRICS, infer_metric, stated_letter
 
 LOSS_WINDOWS = 100  # the loss on documents that are trained on is taken on this many windows
@@ -52,6 +52,8 @@ def read_tasks(
     else:
         sources = task_sources(data)
         metrics = chosen_tasks(specs, learned, list(sources), " ".join(data))
+        for line in [] if specs else unread_files(data):
+            say(line)
         wanted = {sampling.split, "eval"} if sampling.needs_validation else {sampling.split}
         splits = read_splits(sources, metrics, wanted, fields, sampling.seed)
     tasks: list[Task] = []

@@ -200,5 +200,5 @@ def _warn_of_control_tokens(task: Task, tokenizer: PreTrainedTokenizerBase) -> N
     matches = (control.search(e.prompt) or control.search(e.answer) for e in examples)
     if found := [match[0] for match in matches if match]:
         cause = f"{len(found)} rows hold control tokens such as {found[0]}, which stay plain text"
-        fix = "if a chat template put them there, remove its markup and pass --chat-template"
+        fix = "if a chat template put them there, remove its markup and give the turns alone"
         say(f"{task.name}: {cause}; {fix}")

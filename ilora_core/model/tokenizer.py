@@ -66,7 +66,7 @@ def load_tokenizer(
     tokenizer.is_encoder_decoder = config.is_encoder_decoder
     tokenizer.as_published = as_published
     if chat_template:
-        with loading(f"the chat template of {name}", "leave out --chat-template"):
+        with loading(f"the chat template of {name}", "pass --no-chat-template"):
             if not template:
                 raise ValueError("it has none")
             tokenizer.eos_token = ChatTemplate(tokenizer).end_of_turn()

@@ -27,9 +27,9 @@ def verdict(
         if loss := results.get("losses", {}).get(task):
             known = [value for value in loss["by_stage"] if value is not None]
             change = f"went from {known[0]:.2f} to" if len(known) > 1 else "is"
-            sentences.append(f"{task}: the {loss['kind']} on its text {change} {known[-1]:.2f}.")
+            sentences.append(f"{task}: its {loss['kind']} {change} {known[-1]:.2f}.")
         if results["metrics"][j] == "loss":
-            sentences.append("To see what it can answer, put questions in a test.jsonl beside it.")
+            sentences.append("A loss does not show what it can answer; see docs/documents.md.")
             continue
         kind = "training score" if task in results["training_scores"] else "score on unseen rows"
         measure, now = f"{kind} ({results['metrics'][j]})", R[-1][j]
