@@ -1,24 +1,27 @@
-"""All that a script does with a language model, and the flags for it.
+"""Everything that a training script does with a language model, and the flags for it.
 
-The model is causal, like Llama, or an encoder-decoder, like T5. A script loads it, adds LoRA, and
-sees the trainable weights as one vector θ. The code is in ilora_core/model/; in reading order:
+The model is causal, like Llama, or an encoder-decoder, like T5. A script loads it and adds LoRA
+(low-rank adaptation): each chosen weight W stays frozen, and the layer computes with W + B·A, where
+A and B are small and trainable. The script then sees all trainable weights as one vector θ.
 
-    targets.py     where LoRA goes       lora_targets
-    weights.py     θ and its gradient    make_trainable, flatten_trainable, weights_swapped
-    forward.py     a micro-batch's pass  answer_loss, answer_logits, hidden_states
-    learners.py    what gets scored      Learner, soft prompts, pools
-    saving.py      learners as folders   save_adapter
-    loading.py     the frozen model      in 32, 16 or 4 bits
-    decoding.py    text from prompts     greedily, or by sampling
+Most of the code is in ilora_core/model/, and this module passes it on. Read it in this order:
 
-Some methods need more:
+    targets.py     chooses the layers that get LoRA   lora_targets
+    weights.py     makes θ and its gradient           flatten_trainable, weights_swapped
+    forward.py     runs the model on examples         answer_loss, answer_logits, hidden_states
+    learners.py    holds the model that is scored     Learner
+    saving.py      writes that model to a folder      save_adapter
+    loading.py     loads the frozen model, in 32, 16 or 4 bits
+    decoding.py    generates text from prompts
 
-    pairs.py        frozen LoRA pairs beside the one that trains
-    activations.py  forward passes outside a training step, such as for a layer's inputs
-    divergence.py   the KL between two models
-    sampling.py     a model's own text, as examples
+Some methods also need these:
 
-A reader may skip the rest: it makes all that fast (fast/), and makes it fit in memory.
+    pairs.py        keeps frozen LoRA matrices beside the ones that are trained
+    activations.py  runs the model outside a training step, for example to record a layer's inputs
+    divergence.py   computes the KL divergence between two models' predictions
+    sampling.py     has the model write its own training examples
+
+You can skip the other files there. They only save time or memory.
 """
 
 import argparse
@@ -115,48 +118,71 @@ __all__ = [
 ]  # fmt: skip
 
 OWN_SAMPLES_HELP = (
-    "how many questions the model writes and answers before training, so that it keeps what it "
-    "knew (default: 128 for a chat model or a single task; else 0, which is the published method)"
+    "how many samples the model writes before training, such as questions with its own answers; a "
+    "KL divergence on them keeps what it knew, and 0 gives the published method (default: 128 for "
+    "a chat model or a single task; otherwise, and with a --preset, 0)"
+)
+_LORA_HELP = (
+    "LoRA (low-rank adaptation) freezes a weight matrix, and trains two small\n"
+    "matrices A and B whose product is added to it. Together they are an adapter."
+)
+_DTYPE_HELP = (
+    "number format of the frozen weights and the forward pass; trained weights stay float32 "
+    "(default: bfloat16 on a GPU, float16 on an older one such as a T4, float32 on a CPU or a Mac)"
+)
+_MICRO_BATCH_HELP = (
+    "most tokens in one forward pass; a larger batch is split, so lower this if memory runs out "
+    "(default: as many as fit)"
+)
+_TARGETS_HELP = (
+    "layers that get a LoRA adapter: their names, all-linear, or query-value for the attention's "
+    "query and value weights (default: all-linear; query-value in the demo and the presets)"
+)
+_LR_HELP = (
+    "learning rate of AdamW after the warm-up (default: chosen by the model's width, from 1e-3 for "
+    "a 135M model to 1e-4 for a 7B one; at most 2e-3 if LoRA is on fewer layers, as in the demo; "
+    "10 to 20 times lower with --lora-rank 0; for soft prompts, chosen by the embeddings' scale)"
 )
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("model and optimiser").add_argument
+    """Add the flags for the model, its LoRA adapter and the learning rate."""
+    add = parser.add_argument_group("model and optimiser", _LORA_HELP).add_argument
     switch = partial(add, action=argparse.BooleanOptionalAction, default=False)
-    add("--model", default="HuggingFaceTB/SmolLM2-135M", help="Hugging Face name or folder")
-    add("--revision", metavar="COMMIT", help="of a Hub model (default: its latest, then kept)")
-    add("--device", metavar="NAME", help="any torch device (default: CUDA, else MPS, else the CPU)")
-    add(
-        "--dtype",
-        choices=["float32", "bfloat16", "float16"],
-        default=default_dtype(torch.device("cuda" if torch.cuda.is_available() else "cpu")),
-        help="of the frozen weights and the passes; what is trained stays float32",
-    )
-    add("--quantize", choices=["nf4"], help="hold the frozen weights in 4 bits, as QLoRA does")
-    switch("--shard", help="split the frozen weights over the processes")
-    switch("--compile", help="torch.compile each layer")
-    add("--micro-batch-tokens", type=bounded(int, 1), help="bounds memory (default: what fits)")
-    add("--full-text", action="store_true", help="decode on, past all that the metric reads")
-    switch("--gradient-checkpointing", help="less memory, for a second pass")
-    add("--init-adapter", metavar="DIR", help="start from this PEFT LoRA adapter, at its own rank")
-    add("--lora-rank", type=bounded(int, 0), default=8, help="of the update B·A; 0: all weights")
-    add("--lora-alpha", type=bounded(int, 1), default=16, help="the update is scaled by alpha / r")
-    add(
-        "--lora-targets",
-        nargs="+",
-        metavar="NAME",
-        help="the layers that get a LoRA adapter: their names, all-linear, or query-value for the "
-        "attention's query and value weights (default: all-linear; in the demo and the presets, "
-        "query-value)",
-    )
-    add("--lr", type=bounded(float, 0), help="AdamW's peak rate (default: by the model's width)")
-    add("--warmup", type=bounded(float, 0, 1), default=0.2, help="share of each task's steps")
-    schedules = ["constant", "linear", "cosine"]
-    add("--schedule", choices=schedules, default="constant", help="after the warm-up")
-    parser.set_defaults(mixed_precision=True)  # no flag changes it, but a stored run keeps its own
+    about = "pretrained model to start from: its Hugging Face name, or a folder"
+    add("--model", default="HuggingFaceTB/SmolLM2-135M", help=about)
+    about = "version of the model on Hugging Face (default: the latest when the run starts)"
+    add("--revision", metavar="COMMIT", help=about)
+    about = "torch device to run on (default: cuda if there is one, else mps, else cpu)"
+    add("--device", metavar="NAME", help=about)
+    dtype = default_dtype(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    add("--dtype", choices=["float32", "bfloat16", "float16"], default=dtype, help=_DTYPE_HELP)
+    about = "save memory by holding the frozen weights in 4 bits, as QLoRA does (default: off)"
+    add("--quantize", choices=["nf4"], help=about)
+    switch("--shard", help="save memory by splitting the frozen weights over torchrun's processes")
+    switch("--compile", help="apply torch.compile to each layer, for faster steps but a slow start")
+    add("--micro-batch-tokens", type=bounded(int, 1), help=_MICRO_BATCH_HELP)
+    about = "generate each prediction to its end, even if the metric reads only its first line"
+    add("--full-text", action="store_true", help=about)
+    about = "save memory by computing activations again in the backward pass, which is slower"
+    switch("--gradient-checkpointing", help=about)
+    about = "saved PEFT LoRA adapter to go on training, at its own rank (default: a new adapter)"
+    add("--init-adapter", metavar="DIR", help=about)
+    about = "rank r of LoRA's update B·A to a frozen weight; 0 trains all weights, without LoRA"
+    add("--lora-rank", type=bounded(int, 0), default=8, help=about)
+    about = "scale of LoRA's update, which is multiplied by alpha / rank"
+    add("--lora-alpha", type=bounded(int, 1), default=16, help=about)
+    add("--lora-targets", nargs="+", metavar="NAME", help=_TARGETS_HELP)
+    add("--lr", type=bounded(float, 0), help=_LR_HELP)
+    about = "fraction of each task's steps over which the learning rate rises to --lr"
+    add("--warmup", type=bounded(float, 0, 1), default=0.2, help=about)
+    about = "whether the learning rate stays constant after the warm-up, or how it falls to zero"
+    add("--schedule", choices=["constant", "linear", "cosine"], default="constant", help=about)
+    parser.set_defaults(mixed_precision=True)  # no flag sets it, but an older run may have it off
 
 
 def model_setup(args: argparse.Namespace) -> Setup:
+    """Collect the flags that say how the model is loaded."""
     return Setup(
         args.model,
         device(args.device),
@@ -173,8 +199,8 @@ def model_setup(args: argparse.Namespace) -> Setup:
 
 
 def load_tokenizer(args: argparse.Namespace, folder: Path | None = None) -> PreTrainedTokenizerBase:
-    """The tokenizer of --model, or that of --init-adapter or a saved `folder` if it adds tokens."""
-    if args.revision is None:  # so that every later load gets the same weights
+    """Load --model's tokenizer, or that of `folder` or --init-adapter if it adds tokens."""
+    if args.revision is None:  # pin the commit, so that a resumed run loads the same weights
         choose(vars(args), revision=gather(hub_commit(args.model))[0])
     if args.chat_template is None:
         is_chat = defaults.is_chat_model(args.model, args.revision, folder or args.init_adapter)
@@ -182,15 +208,16 @@ def load_tokenizer(args: argparse.Namespace, folder: Path | None = None) -> PreT
     tokenizer = ilora_core.model.tokenizer.load_tokenizer(
         args.model, args.revision, args.chat_template, folder or args.init_adapter, args.reader >= 3
     )
-    if not (args.max_prompt_tokens and args.max_answer_tokens):  # `tokenize` chooses them within it
+    if not (args.max_prompt_tokens and args.max_answer_tokens):
+        # `data_prep.tokenize` will choose the missing limits so that an example fits this length.
         tokenizer.model_max_length = min(gather(defaults.longest_example(model_setup(args))))
     return tokenizer
 
 
 def load_base_model(args: argparse.Namespace, tasks: Sequence[Task], soft_tokens: int = 0) -> Model:
-    """The frozen base model, with any --init-adapter, on this process's device. Dropout is off.
+    """Load the frozen model and any --init-adapter, with dropout off. Choose --lr if not given.
 
-    `soft_tokens` is the room that the method needs before each prompt.
+    `soft_tokens` is how many positions a soft-prompt method needs in front of each prompt.
     """
     _check_flags(args, soft_tokens)
     setup, targets = model_setup(args), args.lora_targets or []
@@ -223,9 +250,9 @@ def _warn_of_untrained_end(head: Tensor, tokenizer: PreTrainedTokenizerBase, nam
 def _check_flags(args: argparse.Namespace, soft_tokens: int) -> None:
     if soft_tokens and (args.lora_rank == 0 or args.init_adapter or args.already_learned):
         flags = "--lora-rank 0, --init-adapter and --already-learned"
-        raise InputError(f"a prompt method trains no weights and has no memory; leave out {flags}")
+        raise InputError(f"this method trains soft prompts and replays nothing; leave out {flags}")
     if args.init_adapter and args.lora_rank == 0:
-        raise InputError("--init-adapter trains that adapter alone; leave out --lora-rank 0")
+        raise InputError("with --init-adapter, only the adapter trains; leave out --lora-rank 0")
     if args.quantize and args.shard:
         raise InputError("--shard cannot split 4-bit weights; leave out --shard or --quantize")
     if args.lora_rank == 0 and (args.quantize or args.shard):
@@ -238,8 +265,10 @@ def _check_flags(args: argparse.Namespace, soft_tokens: int) -> None:
 
 
 class Learner(learners.Learner):
+    """What gets scored: a model, with any soft prompts or per-task adapters that go with it."""
+
     def predictor(self, tokenizer: PreTrainedTokenizerBase, args: argparse.Namespace) -> Predictor:
-        """`predict(examples)`, which yields each example's index and the learner's answer to it."""
+        """Make `predict(examples)`, which yields each example's index and generated answer."""
         max_tokens = micro_batch_tokens(self.model, args)
         return Predictor(self, tokenizer, args.max_answer_tokens, max_tokens, args.full_text)
 
@@ -250,9 +279,10 @@ def samples_by_task(
     tasks: Sequence[Task],
     args: argparse.Namespace,
 ) -> list[list[Example]]:
-    """The --own-samples for each task. Call it after `eval.begin`, and before any training.
+    """Have the model write its --own-samples, and return those for each task.
 
-    Tasks with the same system prompt share one file of samples in the run folder.
+    Call it after `eval.begin`, and before any training. Tasks with the same system prompt share one
+    file of samples in the run folder.
     """
     if not args.own_samples:
         return [[] for _ in tasks]
@@ -280,7 +310,7 @@ def with_questions(
     tasks: Sequence[Task],
     args: argparse.Namespace,
 ) -> list[Task]:
-    """The tasks, with the model's --questions added to the training examples of any documents.
+    """Have the model write --questions about each task of plain documents, to train on as well.
 
     Call it after `eval.begin`, and before any training. The questions are kept in the run folder.
     """
@@ -301,11 +331,11 @@ def with_questions(
 def load_saved_learner(
     args: argparse.Namespace, tasks: Sequence[Task], folder: Path | None
 ) -> Learner:
-    """The learner in a folder, whatever method saved it, or else the model that a run starts as."""
+    """Load the learner that any method saved in `folder`. With no folder, load the start model."""
     setup = model_setup(args)
     if folder is None:
         return Learner(load_model(setup, tasks, args.max_answer_tokens, adapter=args.init_adapter))
-    if (folder / "config.json").exists():  # a whole model
+    if (folder / "config.json").exists():  # a fully fine-tuned model, and not an adapter
         return Learner(
             load_model(
                 replace(setup, name=str(folder), revision=None), tasks, args.max_answer_tokens
@@ -316,19 +346,23 @@ def load_saved_learner(
 
 
 def micro_batch_tokens(model: Model, args: argparse.Namespace) -> int:
-    """--micro-batch-tokens, or else what fits this device."""
+    """Return the most tokens for one forward pass: --micro-batch-tokens, or else what fits."""
     setup = model_setup(args)
-    most = 2048 if setup.device.type == "cpu" else 8192  # more gains no speed
+    most = 2048 if setup.device.type == "cpu" else 8192  # larger passes are no faster
     return args.micro_batch_tokens or token_budget(model, setup, device_memory(setup.device), most)
 
 
 def backward_into(grad: Tensor, model: Model, args: argparse.Namespace) -> Backward:
-    """`backward(loss_of, examples, count, weight=1)`, which adds to `grad` in micro-batches."""
+    """Make `backward(loss_of, examples, count, weight=1)`, which returns loss / count.
+
+    It adds the gradient of weight · loss / count to `grad`. To save memory, it calls `loss_of` on
+    a few of the examples at a time (a micro-batch), so `loss_of` must return a sum and not a mean.
+    """
     return partial(add_gradient, model, grad, micro_batch_tokens(model, args))
 
 
 def learning_rate(args: argparse.Namespace, step: int, steps: int) -> float:
-    """A linear rise to --lr, then constant, or a fall that reaches zero after the end."""
+    """Return a step's learning rate: it rises linearly to --lr, and then follows --schedule."""
     rising = round(args.warmup * steps)
     if step < rising:
         return args.lr * (step + 1) / rising

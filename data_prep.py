@@ -1,15 +1,13 @@
-"""Turn files into examples, and decide which examples a step gets.
+"""Check, download or convert the data that the training scripts read.
 
-    python data_prep.py check --data PATH          what a run would read there, as JSON
-    python data_prep.py demo --out DIR             write the generated demo stream, as a model
-    python data_prep.py download NAME --out DIR    fetch a published data set
-    python data_prep.py paper --trace DIR --medmcqa FILE --jecqa FILE --out DIR
-    python data_prep.py olora --benchmark DIR --out DIR
-    python data_prep.py superni --superni DIR --out DIR
-    python data_prep.py titles --olora DIR --out DIR
+    python data_prep.py check --data my-data.jsonl
 
---data is one file, or a folder with one folder per task, each with `train` and perhaps `test` and
-`eval`. Every row becomes a list of turns, and those become tokens. See docs/data.md.
+Each command has its own --help. The training scripts also import this module, which turns files
+into examples and decides which examples each step gets.
+
+A task is one data set to learn, and a stream is several tasks that are learned in turn. --data
+takes a file, or a folder with one folder per task. A task's folder holds a `train` file, and may
+hold `test` and `eval` files. docs/data.md describes the formats.
 """
 
 from __future__ import annotations
@@ -65,15 +63,54 @@ __all__ = [
     "with_replay",
 ]  # fmt: skip
 
-MEMORY_HELP = "the share of each finished task that is kept (default: 0.1, or 200 examples if more)"
-REPLAY_HELP = "the share of each step that is old examples (default: old and new are shuffled)"
+MEMORY_HELP = (
+    "fraction of each finished task's examples that is kept in the replay buffer (default: a "
+    "tenth, but at least 200 examples; exactly 0.1 in the demo and the presets)"
+)
+REPLAY_HELP = (
+    "fraction of each step's examples that comes from the replay buffer, on top of a full batch of "
+    "new ones (default: mix the buffer into the task's data and shuffle)"
+)
+_DATA_HELP = "data files, or a folder with one folder per task"
+_TASKS_HELP = (
+    "names of the tasks in --data to use, in order; NAME:METRIC also sets how a task is scored "
+    "(default: all; the tasks of a folder are sorted by name)"
+)
 _QUESTIONS_HELP = (
-    "how many questions the model writes about each sentence of your documents, to train on beside "
-    "the text (default: 6 for a chat model, else 0)"
+    "if the data is plain documents: how many questions the model writes about each sentence, to "
+    "train on beside the text (default: 6 for a chat model, otherwise 0)"
 )
 _EPOCHS_HELP = (
-    "passes over each task: one number, or one for each task, as in 5,3,7 "
-    "(default: from 1 for a large task to 10 for a small one)"
+    "passes over each task's data: one number, or one per task, as in 5,3,7 (default: enough to "
+    "see 800 examples, but at most 10, or 3 for documents; 1 in the demo)"
+)
+_BATCH_HELP = (
+    "examples per step, over all processes (default: 8; 16 if every task has 4,000 examples; 32 if "
+    "every task has 16,000)"
+)
+_PATIENCE_HELP = (
+    "end a task early, with its best weights, after N validation losses in a row bring no new "
+    "best; needs --eval-every (default: never stop early)"
+)
+_VERDICT_HELP = (
+    "ask the model 60 general questions before and after training, and say in words what it "
+    "learned and what it kept (default: on with --data, unless there is a --preset)"
+)
+_PROMPT_FIELD_HELP = (
+    "columns that hold the prompt, which are joined by line breaks; +NAME adds a column to those "
+    "that were recognised (default: recognise them by their names)"
+)
+_CHAT_HELP = (
+    "format each prompt as a chat, with the model's own template (default: on for a chat model, "
+    "unless there is a --preset)"
+)
+_PROMPT_TOKENS_HELP = (
+    "longest prompt, in tokens; a longer one loses its middle (default: enough for the longest "
+    "prompt, as far as the model and the memory allow; 512 in the demo)"
+)
+_ANSWER_TOKENS_HELP = (
+    "longest answer that is trained on or generated, in tokens (default: enough for the longest "
+    "answer and at least 128, as far as the model and the memory allow; 8 in the demo)"
 )
 
 
@@ -83,50 +120,51 @@ def _epochs(text: str) -> int | list[int]:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that choose the tasks and say how long each one is trained."""
     add = parser.add_argument_group("data").add_argument
     count = bounded(int, 1)
-    add("--data", nargs="+", metavar="PATH", help="files or folders (default: the demo stream)")
-    add("--tasks", nargs="+", metavar="NAME[:METRIC]", help="in order (default: all, by name)")
-    add("--already-learned", nargs="+", metavar="NAME", help="score and remember, but do not train")
+    about = f"{_DATA_HELP} (default: the demo, a few small generated tasks)"
+    add("--data", nargs="+", metavar="PATH", help=about)
+    add("--tasks", nargs="+", metavar="NAME[:METRIC]", help=_TASKS_HELP)
+    about = "tasks that the model knows already: scored and replayed, not trained (default: none)"
+    add("--already-learned", nargs="+", metavar="NAME", help=about)
     _add_reading_flags(add)
     add("--questions", type=bounded(int, 0), metavar="N", help=_QUESTIONS_HELP)
-    add("--split", choices=["test", "eval"], default="test", help="score on this; tune on eval")
-    add("--max-train", type=count, help="training examples per task (default: all)")
-    add("--max-test", type=count, help="scored examples per task (default: all)")
-    add("--seed", type=bounded(int, 0), default=0, help="picks first weights, batches and memory")
+    about = "part of the data that is scored; use eval while you tune the settings"
+    add("--split", choices=["test", "eval"], default="test", help=about)
+    add("--max-train", type=count, help="most training examples per task (default: all)")
+    add("--max-test", type=count, help="most scored examples per task (default: all)")
+    about = "random seed for LoRA's initial weights, the batches and the replay buffer"
+    add("--seed", type=bounded(int, 0), default=0, help=about)
     add("--epochs", type=_epochs, help=_EPOCHS_HELP)
-    add("--batch-size", type=count, help="examples a step (default: 8; for much data 16 or 32)")
-    add("--eval-every", type=count, metavar="N", help="log the validation loss every N steps")
-    add("--patience", type=count, metavar="N", help="end a task after N of those with no new best")
-    add(
-        "--verdict",
-        action=argparse.BooleanOptionalAction,
-        help="ask 60 general questions before and after training, and say in words what was "
-        "learned and kept (default: on with --data, unless there is a --preset)",
-    )
-    parser.set_defaults(reader=READER, keeps_best=True, chosen=[])  # settings that are no flags
+    add("--batch-size", type=count, help=_BATCH_HELP)
+    about = "log the loss on validation data every N steps (default: never)"
+    add("--eval-every", type=count, metavar="N", help=about)
+    add("--patience", type=count, metavar="N", help=_PATIENCE_HELP)
+    add("--verdict", action=argparse.BooleanOptionalAction, help=_VERDICT_HELP)
+    # No flag sets these, but they are stored with the run, so that it resumes as it began.
+    parser.set_defaults(reader=READER, keeps_best=True, chosen=[])
 
 
 def add_field_flags(add: Callable[..., object]) -> None:
-    joined = "joined by line breaks; +NAME adds a field to those found (default: found by name)"
-    add("--prompt-field", nargs="+", metavar="NAME", help=joined)
-    add("--answer-field", metavar="NAME", help="(default: found by its name)")
-    add("--encoding", metavar="NAME", help="of the text files, such as cp1252 (default: UTF-8)")
+    """Add the flags that say where a file keeps its prompts and answers."""
+    add("--prompt-field", nargs="+", metavar="NAME", help=_PROMPT_FIELD_HELP)
+    about = "column that holds the answer (default: recognise it by its name)"
+    add("--answer-field", metavar="NAME", help=about)
+    about = "character encoding of the data files, such as cp1252 (default: UTF-8)"
+    add("--encoding", metavar="NAME", help=about)
 
 
 def _add_reading_flags(add: Callable[..., object]) -> None:
-    """The flags that decide which tokens a file gives, for a run and for `check`."""
+    """Add the flags that decide how a file becomes tokens. A run and `check` share them."""
     add_field_flags(add)
-    add(
-        "--chat-template",
-        action=argparse.BooleanOptionalAction,
-        help="wrap prompts in the model's own template",
-    )
-    add("--train-turns", choices=["all", "last"], default="all", help="a chat's answers to train")
-    add("--max-prompt-tokens", type=bounded(int, 2), help="longer ones are cut")
-    decoded = "trained or decoded (default: the longest)"
-    add("--max-answer-tokens", type=bounded(int, 1), help=decoded)
-    add("--data-seed", type=bounded(int, 0), default=0, help="picks samples and hold-outs")
+    add("--chat-template", action=argparse.BooleanOptionalAction, help=_CHAT_HELP)
+    about = "train on all the assistant's turns of a chat, or only on the last one"
+    add("--train-turns", choices=["all", "last"], default="all", help=about)
+    add("--max-prompt-tokens", type=bounded(int, 2), help=_PROMPT_TOKENS_HELP)
+    add("--max-answer-tokens", type=bounded(int, 1), help=_ANSWER_TOKENS_HELP)
+    about = "random seed for which examples are sampled, and which are held out for scoring"
+    add("--data-seed", type=bounded(int, 0), default=0, help=about)
 
 
 def _fields(args: argparse.Namespace) -> Fields:
@@ -134,7 +172,7 @@ def _fields(args: argparse.Namespace) -> Fields:
 
 
 def read_tasks(args: argparse.Namespace) -> list[Task]:
-    """The tasks that the flags name, in order, sampled but not yet tokenised."""
+    """Read the tasks that the flags name, and choose any missing --batch-size and --epochs."""
     learned, validates = args.already_learned or [], bool(args.eval_every)
     sampling = Sampling(args.split, args.max_train, args.max_test, args.data_seed, validates)
     tasks = ilora_core.data.tasks.read_tasks(
@@ -161,7 +199,7 @@ def tokenize(
 ) -> list[Task]:
     """Fill in each example's tokens. Limits that were not given are chosen to fit the data.
 
-    `soft_tokens` is the room that the method needs before each prompt.
+    `soft_tokens` is how many positions a soft-prompt method needs in front of each prompt.
     """
     if "questions" in args and any(e.is_text for task in tasks for e in task.train[:1]):
         choose(vars(args), questions=6 if args.chat_template else 0)
@@ -187,7 +225,7 @@ def tokenize(
 
 
 def require_within_each_task(flag: str, interval: int, tasks: Sequence[Task], size: int) -> None:
-    """Refuse an interval between steps that a task of batches of this `size` would never reach."""
+    """Refuse an "every N steps" flag if some task has fewer than N batches of this `size`."""
     for task in tasks:
         if interval > (steps := step_count(task.train, size, task.epochs)):
             fix = f"pass {flag} {steps} or less"
@@ -197,60 +235,88 @@ def require_within_each_task(flag: str, interval: int, tasks: Sequence[Task], si
 
 
 def warn_if_nothing_to_replay(tasks: Sequence[Task], memory_fraction: float | None) -> None:
+    """Warn if a replay method will have an empty buffer, and so cannot prevent forgetting."""
     if len(tasks) > 1 and memory_fraction != 0:
         return
     cause = "there is only one task" if len(tasks) == 1 else "--memory-fraction is 0"
-    fix = "To keep what it knows without old data, use ilora.py"
-    say(f"Nothing to replay: {cause}, so no old example guards the model. {fix}")
+    fix = "To keep what the model knows without old data, use ilora.py"
+    say(f"Nothing to replay: {cause}, so the replay buffer stays empty. {fix}")
 
 
-# The commands
+# The rest of this file is the command line of `python data_prep.py`.
+
+
+def _add_check_command(parser: FlagParser) -> None:
+    summary = "Print, as JSON, what a training run would read from your data"
+    add = parser.add_command("check", summary, "--data my-data.jsonl")
+    add("--data", required=True, nargs="+", metavar="PATH", help=_DATA_HELP)
+    add("--tasks", nargs="+", metavar="NAME[:METRIC]", help=_TASKS_HELP)
+    about = "how many examples of each task to print"
+    add("--show", type=bounded(int, 0), nargs="?", const=1, default=1, metavar="N", help=about)
+    about = "also print this model's tokens, and mark those that are trained on (default: none)"
+    add("--model", help=about)
+    _add_reading_flags(add)
 
 
 def _parse_command(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = FlagParser(__doc__)
-    commands = parser.add_subparsers(dest="command", required=True)
+    _add_check_command(parser)
 
-    def command(name: str, summary: str, writes: bool = True) -> Callable[..., argparse.Action]:
-        add = commands.add_parser(name, help=summary, description=summary).add_argument
-        if writes:
-            add("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    def command(name: str, summary: str, *example: str) -> Callable[..., argparse.Action]:
+        add = parser.add_command(name, summary, " ".join([*example, "--out DIR"]))
+        add("--out", type=Path, required=True, metavar="DIR", help="new or empty folder to write")
         return add
 
-    add = command("check", "print what a run would read", writes=False)
-    add("--data", required=True, nargs="+", metavar="PATH", help="files or folders")
-    add("--tasks", nargs="+", metavar="NAME[:METRIC]", help="(default: all)")
-    shown = "examples of each task"
-    add("--show", type=bounded(int, 0), nargs="?", const=1, default=1, metavar="N", help=shown)
-    add("--model", help="also show this model's tokens, with the trained ones marked")
-    _add_reading_flags(add)
-    command("demo", "write the generated demo stream")
-    add = command("download", "fetch a data set from its publisher")
-    add("name", type=str.lower, choices=[*download.SOURCES, *download.BY_HAND])
-    add("--mirror", metavar="URL", help="fetch HOST/PATH from URL/HOST/PATH instead")
-    paper = command("paper", "build the I-LoRA paper's eight tasks")
-    paper("--trace", type=Path, required=True, metavar="DIR", help="with TRACE's task folders")
-    paper("--medmcqa", type=Path, nargs="+", required=True, metavar="FILE", help="labelled rows")
-    paper("--jecqa", type=Path, nargs="+", required=True, metavar="FILE", help="labelled rows")
-    paper("--cop-base", type=int, choices=[0, 1], help="MedMCQA's number for A (default: found)")
-    olora = command("olora", "build O-LoRA's tasks, up to 15, from its own files")
-    olora("--benchmark", type=Path, required=True, metavar="DIR", help="its CL_Benchmark folder")
-    olora("--name-dataset", action="store_true", help="in each prompt, as O-LoRA's own code does")
-    superni = command("superni", "build SuperNI's tasks with SAPT's prompt")
-    superni("--superni", type=Path, required=True, metavar="DIR", help="with a folder per task")
+    command("demo", "Write the demo's generated tasks to files, as an example of the format")
+
+    add = command("download", "Download a published data set from its publisher", "olora")
+    names = [*download.SOURCES, *download.BY_HAND]
+    add("name", type=str.lower, choices=names, help="the data set, as listed in docs/datasets.md")
+    about = "download each HOST/PATH from URL/HOST/PATH instead (default: no mirror)"
+    add("--mirror", metavar="URL", help=about)
+
+    summary = "Build the I-LoRA paper's eight tasks from downloaded files"
+    paper = command("paper", summary, "--trace DIR --medmcqa FILE --jecqa FILE")
+    about = "folder of the TRACE benchmark, as `download trace` writes it"
+    paper("--trace", type=Path, required=True, metavar="DIR", help=about)
+    about = "files of MedMCQA's medical questions that include the answers"
+    paper("--medmcqa", type=Path, nargs="+", required=True, metavar="FILE", help=about)
+    about = "files of JEC-QA's legal questions that include the answers"
+    paper("--jecqa", type=Path, nargs="+", required=True, metavar="FILE", help=about)
+    about = "number that means option A in MedMCQA's `cop` column (default: tell from the file)"
+    paper("--cop-base", type=int, choices=[0, 1], help=about)
+
+    olora = command("olora", "Build the O-LoRA benchmark's tasks, up to 15", "--benchmark DIR")
+    about = "O-LoRA's CL_Benchmark folder, as `download olora` writes it"
+    olora("--benchmark", type=Path, required=True, metavar="DIR", help=about)
+    about = "start each prompt with the name of its data set, as O-LoRA's own code does"
+    olora("--name-dataset", action="store_true", help=about)
+
+    summary = "Build the SuperNI benchmark's tasks, with the prompt of the SAPT paper"
+    superni = command("superni", summary, "--superni DIR")
+    about = "folder with one folder per task, as `download superni` writes it"
+    superni("--superni", type=Path, required=True, metavar="DIR", help=about)
+
     for add in (paper, olora, superni):
-        add("--max-train", type=bounded(int, 1), default=5000, help="examples per task")
-        add("--max-test", type=bounded(int, 1), default=500, help="per task, and as many for eval")
-        add("--data-seed", "--seed", type=bounded(int, 0), default=0, help="picks the samples")
-    add = command("titles", "cut O-LoRA's four tasks down to titles, for a CPU")
-    add("--olora", type=Path, required=True, metavar="DIR", help="with prompts and answers")
-    add("--data-seed", "--seed", type=bounded(int, 0), default=0, help="picks the eval split")
+        count = bounded(int, 1)
+        add("--max-train", type=count, default=5000, help="most training examples per task")
+        about = "most test examples per task, and most eval examples"
+        add("--max-test", type=count, default=500, help=about)
+        about = "random seed for which examples are kept"
+        add("--data-seed", "--seed", type=bounded(int, 0), default=0, help=about)
+
+    summary = "Shorten O-LoRA's four tasks to titles, so that a CPU can train on them"
+    add = command("titles", summary, "--olora DIR")
+    about = "folder that the `olora` command wrote"
+    add("--olora", type=Path, required=True, metavar="DIR", help=about)
+    about = "random seed for which training examples become the eval split"
+    add("--data-seed", "--seed", type=bounded(int, 0), default=0, help=about)
     return parser.parse_args(argv)
 
 
 def _check(args: argparse.Namespace) -> dict[str, dict[str, object]]:
     if args.chat_template and not args.model:
-        raise InputError("--chat-template needs the model whose template it is; pass --model")
+        raise InputError("--chat-template takes the template from a model; pass --model")
     args.reader, report, tasks = READER, {}, []
     for task, facts in describe_tasks(args.data, args.tasks, _fields(args), args.data_seed):
         report[task.name] = facts | {"examples": [*map(shown_texts, task.train[: args.show])]}
@@ -298,7 +364,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     kind = "generated demo" if args.command == "demo" else args.command
     print(f"Wrote the {kind} stream. Use it with: --data {args.out} --tasks", *stream)
     if args.command == "olora" and not args.name_dataset:
-        print("No prompt names its data set. O-LoRA's published ones do: see --name-dataset.")
+        print("O-LoRA's own prompts also name their data set. To do the same, pass --name-dataset.")
 
 
 if __name__ == "__main__":

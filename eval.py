@@ -1,11 +1,11 @@
-"""Scoring: predictions to scores, and a matrix of scores to Acc, BWT, FWT and forgetting.
+"""Score a finished run again, a file of predictions, or a score matrix. Each command prints JSON.
 
-    python eval.py matrix FILE.csv                     Acc and BWT of a score matrix
-    python eval.py predictions FILE.jsonl --metric M   the mean score of saved predictions
-    python eval.py run RUN [--data DIR --tasks A B]    a run's last learner, scored again
+    python eval.py run RUN --data DIR
 
-Each prints JSON. docs/scores.md defines the metrics. Scripts also reach the run folder through this
-file: its code is in ilora_core/run, and docs/runs.md describes it.
+A score matrix holds every task's score after each task was learned. Average accuracy (Acc) is the
+mean of its last row. Backward transfer (BWT) is the mean change in a task's score since it was
+learned, so below zero it means forgetting. docs/scores.md defines every metric. The training
+scripts also import this module, to score their model and to write their run folder (docs/runs.md).
 """
 
 from __future__ import annotations
@@ -69,26 +69,32 @@ Matrix = Sequence[Sequence[float | None]]
 
 def add_folder_flags(parser: argparse.ArgumentParser, checkpoint_every: int) -> None:
     add = parser.add_argument_group("run folder").add_argument
-    add("--out", metavar="DIR", help="the same command resumes it (default: one under runs/)")
-    add("--checkpoint-every", type=bounded(int, 1), default=checkpoint_every, help="steps")
-    add("--report", choices=["none", "tensorboard", "wandb"], default="none", help="log there too")
+    about = "folder for the results; repeat a command to resume it (default: a folder under runs/)"
+    add("--out", metavar="DIR", help=about)
+    about = "steps between the checkpoints from which an interrupted run resumes"
+    add("--checkpoint-every", type=bounded(int, 1), default=checkpoint_every, help=about)
+    about = "also send the losses and scores to TensorBoard or to Weights & Biases"
+    add("--report", choices=["none", "tensorboard", "wandb"], default="none", help=about)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_folder_flags(parser, checkpoint_every=50)
     add = parser.add_argument
-    add("--preset", choices=["paper", *PRESETS], help="a published setting; a flag given wins")
-    add("--order", type=bounded(int, 1), metavar="N", help="the preset's published order of tasks")
-    add("--continue-from", metavar="RUN", help="go on from that finished run, with more --tasks")
-    add("--skip-untrained", action="store_true", help="score a task only once it is trained")
+    about = "take the defaults from the I-LoRA paper or a published benchmark (default: none)"
+    add("--preset", choices=["paper", *PRESETS], help=about)
+    about = "which of the --preset's published task orders to use (default: its first)"
+    add("--order", type=bounded(int, 1), metavar="N", help=about)
+    about = "finished run to go on from, with the new --data or --tasks (default: start afresh)"
+    add("--continue-from", metavar="RUN", help=about)
+    add("--skip-untrained", action="store_true", help="score no task before it has been trained")
 
 
 def parse_flags(
     parser: FlagParser, method: str, argv: Sequence[str] | None, paper: Flags | None = None
 ) -> argparse.Namespace:
-    """Each flag as typed, else from the preset, else as the run's folder has it, else its default.
+    """Parse the flags. One that is not typed comes from --preset, the stored run or its default.
 
-    `paper` is the method's own part of `--preset paper`.
+    `paper` holds the values that this method's own flags take under `--preset paper`.
     """
     return argparse.Namespace(**continual_settings(method, *parser.parse_flags(argv), paper or {}))
 
@@ -99,15 +105,15 @@ def choose(args: argparse.Namespace, **defaults: object) -> None:
 
 
 def open_run(args: argparse.Namespace, tasks: Sequence[Task]) -> Run:
-    """Claim --out for this run: a new one, or the one there, which is then resumed."""
+    """Start a new run in the --out folder, or resume the run that is already there."""
     return run_folder.open_run(vars(args), tasks)
 
 
 def stored_flags(folder: Path, given: Flags) -> argparse.Namespace:
-    """A stored run's flags, for scoring it on this machine. Those `given` take their place."""
+    """Read a stored run's flags, to score it on this machine. The `given` flags override them."""
     start_processes()
     stored = read_config(folder, must_be_continual=True)
-    here = {"device": None, "shard": False, "compile": False}  # they suited the run's machine
+    here = {"device": None, "shard": False, "compile": False}  # the machine may differ now
     given = {name: value for name, value in given.items() if value is not None}
     args = argparse.Namespace(**stored | here | given)
     trained_on = stored["model"], stored["revision"], stored["digests"]["model"]
@@ -118,7 +124,7 @@ def stored_flags(folder: Path, given: Flags) -> argparse.Namespace:
 
 
 def read_stored_tasks(folder: Path, args: argparse.Namespace) -> list[Task]:
-    """The tasks of a stored run, whose files must hold what they held then."""
+    """Read a stored run's tasks, and refuse any whose data has changed since the run."""
     tasks, stored = data_prep.read_tasks(args), read_config(folder)
     for task in tasks:
         for name, digest in task.digests.items():
@@ -129,14 +135,14 @@ def read_stored_tasks(folder: Path, args: argparse.Namespace) -> list[Task]:
 
 
 def unseen_tasks(folder: Path, args: argparse.Namespace) -> list[Task]:
-    """The tasks that the flags name, less any scored row that the stored run was trained on."""
+    """Read the tasks to score, and leave out any test row that the stored run was trained on."""
     tasks, stored = data_prep.read_tasks(args), read_config(folder)
     digests = [pair for task in tasks for pair in task.digests.items()]
     is_own_data = all(is_same_content(name, digest, stored, vars(args)) for name, digest in digests)
     if is_own_data and args.split == stored["split"]:
         return tasks
     for name in {"max_prompt_tokens", "max_answer_tokens"}.intersection(args.chosen):
-        if getattr(args, name) == stored[name]:  # chosen to fit the run's own rows, and not these
+        if getattr(args, name) == stored[name]:  # it was chosen for other data, so choose again
             setattr(args, name, None)
     own = stored | {"data": args.data} if is_own_data else stored
     say(f"Reading the data of {folder}, so that no row that it trained on is scored")
@@ -156,10 +162,11 @@ def unseen_tasks(folder: Path, args: argparse.Namespace) -> list[Task]:
 def summarize(
     R: Matrix, zero_shot: Sequence[float | None] | None = None, unscored: Set[int] = frozenset()
 ) -> dict[str, Scores]:
-    """Acc, BWT and FWT after each stage. R[t][j] is the score on task j after learning task t.
+    """Compute Acc, BWT, forward transfer (FWT) and forgetting after each task.
 
-    A measure is None where it lacks a score. A single row's Acc spans all tasks. The `unscored`
-    tasks have a loss in place of a score, and are left out.
+    R[t][j] is the score on task j after learning task t. A measure is None if one of its scores
+    is missing. If R has one row, Acc spans all tasks. The `unscored` tasks, which have only a loss,
+    are left out. The equation numbers are those of the I-LoRA paper.
     """
     base = zero_shot or [None] * len(R)
     measures: dict[str, Scores] = {name: [] for name in MEASURES}
@@ -169,7 +176,7 @@ def summarize(
         measures["acc"].append(_mean([R[t][j] for j in seen]))
         # Eq. 6: BWT = mean over j < t of R[t][j] − R[j][j]
         measures["bwt"].append(_mean([_minus(R[t][j], R[j][j]) for j in seen if j < t]))
-        # FWT: a task's score just before it is learned, against its zero-shot score
+        # FWT: a task's score just before it is learned, minus its score before any training
         measures["fwt"].append(_mean([_minus(R[j - 1][j], base[j]) for j in seen if 0 < j <= t]))
         measures["forgetting"].append(_mean([_drop(R, t, j) for j in seen if j < t]))
     return measures
@@ -193,7 +200,7 @@ def _mean(values: Sequence[float | None]) -> float | None:
 def predict_task(
     task: Task, predict: Callable[..., Iterable[tuple[int, str]]]
 ) -> list[dict[str, Any]]:
-    """Score a task's test examples, each on one process, and gather the rows in order."""
+    """Predict and score a task's test examples, split over the processes. Return a row each."""
     by_length = sorted(range(len(task.test)), key=lambda i: len(task.test[i].prompt_ids))
     share, rows = by_length[rank() :: world_size()], []
     predictions = predict([task.test[i] for i in share], partial(complete_answer, task.metric))
@@ -218,7 +225,7 @@ def task_score(task: Task, predict: Predictor) -> float:
 def _ask_general_questions(run: Run, when: str, task: Task, predict: Predictor) -> None:
     if stages.stored_general_answers(run.folder, when):
         return
-    metric = "edit" if run.settings["chat_template"] else "exact"  # which reads one line alone
+    metric = "edit" if run.settings["chat_template"] else "exact"  # "exact" stops after one line
     asked = replace(task, name="general questions", metric=metric, test=task.general_questions)
     rows = predict_task(asked, partial(predict, limit=questions.ANSWER_TOKENS))
     answers = [
@@ -229,7 +236,7 @@ def _ask_general_questions(run: Run, when: str, task: Task, predict: Predictor) 
 
 
 def _measure_loss(run: Run, stage: int, task: Task, predict: Predictor) -> None:
-    """Documents have a loss on their text, whether or not they are scored on questions too."""
+    """Store the loss on a task's plain documents, even if it is scored on questions as well."""
     windows = draw([example for example in task.train if example.is_text], LOSS_WINDOWS, ("loss",))
     examples = task.test if task.metric == "loss" else windows
     if examples and stages.stored_loss(run.folder, stage, task) is None:
@@ -237,8 +244,8 @@ def _measure_loss(run: Run, stage: int, task: Task, predict: Predictor) -> None:
 
 
 def score_stage(run: Run, stage: int, tasks: Sequence[Task], predict: Predictor) -> None:
-    """Score every task after `stage` tasks, but for those that were scored before a resume."""
-    is_in_turn = run._task in [task.name for task in tasks]  # and not all tasks at once
+    """Score every task, once `stage` tasks are learned. A resumed run keeps its stored scores."""
+    is_in_turn = run._task in [task.name for task in tasks]  # False if all are trained at once
     if tasks[-1].general_questions and (stage in (0, len(tasks)) or not is_in_turn):
         _ask_general_questions(run, "after" if stage else "before", tasks[-1], predict)
     if run.config["skip_untrained"] and (not stage or is_in_turn):
@@ -289,7 +296,7 @@ def finish(run: Run, tasks: Sequence[Task], learned: Sequence[str]) -> Results:
         run.results |= verdict(run.config, run.results, read_log(folder), before, after)
     if rank() == 0:
         write_pictures(folder, run.results)
-    write_json(folder / "results.json", run.results)  # last: it marks the run as finished
+    write_json(folder / "results.json", run.results)  # last, as it marks the run as finished
     track(run, "result", {name: run.results[name][-1] for name in MEASURES})
     if rank() == 0:
         (folder / "checkpoint.previous.pt").unlink(missing_ok=True)
@@ -317,7 +324,7 @@ def _score_run(folder: Path, given: Flags) -> dict[str, object]:
     import causal_lm  # slow to import, and only this command runs a model
 
     args = stored_flags(folder, given)
-    # What served the training is dropped. The already learned tasks are among the run's tasks.
+    # These settings matter only in training. Already learned tasks are in `args.tasks` too.
     args.already_learned, args.epochs, args.eval_every = None, 1, None
     if given["data"] and not given["tasks"]:
         args.tasks = tasks_if_present(args.tasks, args.data)
@@ -343,23 +350,29 @@ def _score_run(folder: Path, given: Flags) -> dict[str, object]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = FlagParser(__doc__)
-    commands = parser.add_subparsers(dest="command", required=True)
-    add = commands.add_parser("matrix", help="Acc and BWT of a score matrix").add_argument
-    add("path", type=Path, metavar="FILE.csv", help="task names in the first row and column")
-    add = commands.add_parser("predictions", help="the mean score of predictions").add_argument
-    add("path", type=Path, metavar="FILE.jsonl", help="rows with an answer and a prediction")
-    add("--metric", choices=METRIC_NAMES, required=True)
-    add = commands.add_parser("run", help="score a run's last learner again").add_argument
-    add("path", type=Path, metavar="RUN", help="a run folder, which gives the flags left out")
-    add("--data", nargs="+", metavar="PATH")
-    add("--tasks", nargs="+", metavar="NAME[:METRIC]")
-    add("--split", choices=["test", "eval"])
+    add = parser.add_command("matrix", "Compute Acc and BWT from a score matrix", "scores.csv")
+    about = "table with a row of scores after each task, and task names in its first row and column"
+    add("path", type=Path, metavar="FILE.csv", help=about)
+
+    summary = "Compute the mean score of saved predictions"
+    add = parser.add_command("predictions", summary, "FILE.jsonl --metric exact")
+    add("path", type=Path, metavar="FILE.jsonl", help="file of rows with `answer` and `prediction`")
+    add("--metric", choices=METRIC_NAMES, required=True, help="scoring rule; see docs/scores.md")
+
+    add = parser.add_command("run", "Score the last model of a run again", "RUN --data DIR")
+    add("path", type=Path, metavar="RUN", help="run folder; a flag left out keeps its value there")
+    add("--data", nargs="+", metavar="PATH", help="files or folders to score (default: the run's)")
+    add("--tasks", nargs="+", metavar="NAME[:METRIC]", help="tasks to score (default: the run's)")
+    add("--split", choices=["test", "eval"], help="part of the data to score (default: the run's)")
     data_prep.add_field_flags(add)
-    add("--model", help="where the base model is now")
-    add("--device", metavar="NAME", help="(default: CUDA, else MPS, else the CPU)")
-    add("--dtype", choices=["float32", "bfloat16", "float16"])
-    for flag in ("--max-test", "--max-answer-tokens", "--micro-batch-tokens"):
-        add(flag, type=bounded(int, 1))
+    add("--model", help="name or folder of the base model, if it has moved (default: the run's)")
+    add("--device", metavar="NAME", help="torch device (default: cuda, else mps, else cpu)")
+    about = "number format of the frozen weights (default: the run's)"
+    add("--dtype", choices=["float32", "bfloat16", "float16"], help=about)
+    limit = partial(add, type=bounded(int, 1))
+    limit("--max-test", help="most scored examples per task (default: the run's)")
+    limit("--max-answer-tokens", help="longest generated answer, in tokens (default: the run's)")
+    limit("--micro-batch-tokens", help="most tokens in one forward pass (default: the run's)")
     args = parser.parse_args(argv)
     if args.command == "matrix":
         output = _score_matrix(args.path)

@@ -1,14 +1,14 @@
-"""Merge a run's last learner into its base model, and write one folder that needs no PEFT.
-
-The merge is in float32, on the CPU. The folder is read back and checked against the adapter before
-it takes its name. It is the base model with new weights, with the same class, tokenizer, processor
-and generation settings. Its README.md says what it was tuned on.
+"""Merge a run's LoRA adapter into its base model, and write a model that loads without PEFT.
 
     python export.py RUN --out DIR
-    python export.py RUN --out DIR --scale 0.5 --dtype bfloat16
-    python export.py RUN/adapters/1-TASK --out DIR          an earlier stage, or any PEFT adapter
 
-docs/one-data-set.md shows the whole path, and docs/models.md the way on to llama.cpp.
+The result is the base model with new weights. It keeps the same class, tokenizer and generation
+settings, and its README.md says what it was tuned on. To export the model as it was after an
+earlier task, give RUN/adapters/1-TASK in place of RUN. Any PEFT adapter's folder works too.
+
+The merge runs on the CPU, in float32. The export is written to a temporary folder, reloaded, and
+compared with the adapter. It is renamed only if they agree. docs/one-data-set.md shows all the
+steps from your data to the exported model.
 """
 
 import argparse
@@ -39,7 +39,7 @@ from ilora_core.run.finished import read_finished
 from ilora_core.run.processes import rank
 from ilora_core.run.storage import write_atomically
 
-# The most that the written model may differ from the adapter, as a KL in nats a token.
+# How far the export's predictions may be from the adapter's: a KL divergence, in nats per token.
 _TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 _PROBE = Example("Name three colours, and say which you like best.", "Red, green and blue. Blue.")
 _CPU = torch.device("cpu")
@@ -48,16 +48,19 @@ _CPU = torch.device("cpu")
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = data_prep.FlagParser(__doc__)
     add = parser.add_argument
-    add("run", type=Path, metavar="RUN", help="a finished run, or an adapter's folder")
-    add("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
-    add("--scale", type=bounded(float, 0), default=1.0, help="of the change; 0 gives the base")
-    add("--dtype", choices=list(_TOLERANCES), help="as written (default: the run's, or float32)")
-    add("--model", help="where the base model is now (default: where it was)")
+    add("run", type=Path, metavar="RUN", help="folder of a finished run, or of a PEFT adapter")
+    add("--out", type=Path, required=True, metavar="DIR", help="new or empty folder for the model")
+    about = "how much of the fine-tuning to apply: 0 gives the base model, and 1 the tuned one"
+    add("--scale", type=bounded(float, 0), default=1.0, help=about)
+    about = "number format of the weights (default: the run's, or float32 if there is no run)"
+    add("--dtype", choices=list(_TOLERANCES), help=about)
+    about = "name or folder of the base model, if it has moved (default: where it was in training)"
+    add("--model", help=about)
     return parser.parse_args(argv)
 
 
 def _read_source(given: argparse.Namespace) -> tuple[argparse.Namespace, Path]:
-    """The flags that the learner was trained with, and its folder."""
+    """Find the saved adapter or model (the learner). Return its training flags and its folder."""
     path, moved = given.run.resolve(), {"model": given.model, "dtype": given.dtype}
     for folder in path.parents:
         if folder.name == "adapters" and (folder.parent / "log.jsonl").is_file():
@@ -80,6 +83,8 @@ def _read_source(given: argparse.Namespace) -> tuple[argparse.Namespace, Path]:
 
 
 def _require_mergeable(learner: Path) -> None:
+    """Refuse a learner that is not one fixed change to the model's weights."""
+
     def refuse(reason: str, fix: str = "score it with eval.py, or train a LoRA method") -> None:
         raise InputError(f"{learner} cannot be merged: {reason}; {fix}")
 
@@ -91,7 +96,7 @@ def _require_mergeable(learner: Path) -> None:
         return
     settings = plain.adapter_settings(learner)
     if settings.get("num_virtual_tokens") or settings.get("adapter_len"):
-        refuse("a soft prompt is an input, and no change of weights", "load it with PEFT")
+        refuse("a soft prompt is an input, and does not change the weights", "load it with PEFT")
     if len(own := sorted(learner.glob("tasks/*"))) > 1:
         refuse("each task has its own adapter", f"export one of them, such as {own[0]}")
     if settings.get("alora_invocation_tokens"):
@@ -99,7 +104,7 @@ def _require_mergeable(learner: Path) -> None:
 
 
 def _probes(run: Path, tokenizer: PreTrainedTokenizerBase, chat_template: bool) -> list[Example]:
-    """Examples to check the output on: a general one, and one of each of the run's first tasks."""
+    """Pick the examples that check the export: a general one, and one each from up to 3 tasks."""
     examples = [_PROBE]
     for path in sorted(run.glob("predictions/1-*.jsonl"))[:3]:
         _, row = next(iter(data_prep.read_rows(path, ["prompt", "answer"])))
@@ -121,7 +126,7 @@ def _merged(model: causal_lm.Model) -> causal_lm.Model:
         return model
     embeddings = model.get_input_embeddings(), model.get_output_embeddings()
     if any(hasattr(layer, "base_layer") for layer in embeddings):
-        # An update to one of two tied matrices must not reach the other.
+        # The input and output embeddings may be one tensor. Copy it, so each gets its own update.
         head = getattr(embeddings[1], "base_layer", embeddings[1])
         head.weight = torch.nn.Parameter(head.weight.clone(), requires_grad=False)
     try:
@@ -149,11 +154,12 @@ def _write_model(
             args.model, args.revision, "float32", _CPU, learner, bool(args.quantize)
         )
         if scale != 1 and not plain.is_plain_lora(model):
-            raise InputError(f"{learner} is more than a plain LoRA update; leave out --scale")
+            raise InputError(f"{learner} is not a plain LoRA adapter; leave out --scale")
     else:
         model = plain.load_plain(str(learner), None, "float32", _CPU)
         if scale != 1:
-            whole = has_towers(unwrapped(model))  # an older run may have been saved without them
+            # An older run may have been saved without the model's vision or audio towers.
+            whole = has_towers(unwrapped(model))
             start = plain.load_plain(args.model, args.revision, "float32", _CPU, as_published=whole)
             base = dict(start.named_parameters())
     with plain.scaled(model, scale, base):
@@ -169,12 +175,13 @@ def _save_like_the_base(
     args: argparse.Namespace,
     folder: Path,
 ) -> None:
-    """Write the weights with the base's other files. They change only where the tuning needs it."""
+    """Write the weights, and copy the base model's other files, edited only where needed."""
     original = load_tokenizer(args.model, args.revision, chat_template=False)
     is_same = original.get_vocab() == tokenizer.get_vocab()
     is_same &= original.chat_template == tokenizer.chat_template
     if tokenizer.eos_token_id not in end_tokens(model, original.eos_token_id):
-        is_same = False  # answers were trained to end with a token at which the base goes on
+        # Answers were trained to end with a token at which the base model would not stop.
+        is_same = False
         model.config.get_text_config().eos_token_id = tokenizer.eos_token_id
     own = model.generation_config.eos_token_id
     if tokenizer.eos_token_id not in (own if isinstance(own, list) else [own]):
@@ -202,8 +209,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         kl = F.kl_div(found, expected, reduction="batchmean", log_target=True).item()
         if not kl <= _TOLERANCES[args.dtype]:
             fix = "load the adapter with PEFT" if args.dtype == "float32" else "try --dtype float32"
-            raise InputError(f"the merged model is a KL of {kl:.2g} from the adapter; {fix}")
-        show(f"Read back and checked: a KL of {abs(kl):.1e} from the learner before merging")
+            cause = f"the merged model is a KL of {kl:.2g} from the adapter"
+            raise InputError(f"{cause}, so their predictions differ too much; {fix}")
+        show(f"Checked: the export predicts as the tuned model does (KL divergence {abs(kl):.1e})")
 
     with new_folder(given.out):
         write_atomically(given.out, write_and_check)
