@@ -1,13 +1,14 @@
-"""A-GEM: take no step that raises the average loss on a memory of old tasks.
+"""A-GEM (averaged gradient episodic memory): take no step that raises the old tasks' mean loss.
 
-Each step also computes r, the gradient on a draw from the whole memory. Where the task's gradient
-g opposes it, the part of g along r is removed. The memory is never trained on.
+A replay buffer keeps a sample of each finished task, but it is never trained on. Each step computes
+the new task's gradient g, and the gradient r of a batch from the buffer. If g·r < 0, following g
+would raise the old loss, so the part of g along r is removed.
 
-Chaudhry et al. (2019), "Efficient Lifelong Learning with A-GEM". The constraint is on the
-gradient, as published for plain SGD; AdamW's step need not obey it.
+The paper is Chaudhry et al. (2019), "Efficient Lifelong Learning with A-GEM". As there, the rule
+constrains the gradient. It was made for plain SGD, and AdamW's rescaled step may still break it.
 
-    torchrun baselines/agem.py
-    torchrun --nproc-per-node 2 baselines/agem.py --data DIR --tasks A B C --out RUN
+    torchrun baselines/agem.py  # a demo, on small generated tasks
+    torchrun baselines/agem.py --model NAME --data DIR --tasks A B C --out RUN
 """
 
 import argparse
@@ -33,7 +34,8 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         shared.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
     add("--memory-fraction", type=bounded(float, 0, 1), help=data_prep.MEMORY_HELP)
-    add("--memory-batch-size", type=bounded(int, 1), help="for r (default: the batch size)")
+    about = "old examples per step from which the gradient r is computed (default: the batch size)"
+    add("--memory-batch-size", type=bounded(int, 1), help=about)
     paper = {"memory_fraction": 0.1}
     return eval.parse_flags(parser, "agem", argv, paper)
 
@@ -41,7 +43,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
 def gradient_on(
     model: causal_lm.Model, grad: Tensor, examples: Sequence[Example], max_tokens: int
 ) -> Tensor:
-    """The gradient of the loss on these examples, over all processes. `grad` is left as it was."""
+    """Return the loss's gradient on these examples, over all processes. `grad` is unchanged."""
     kept = grad.clone()
     grad.zero_()
     cross_entropy = partial(answer_loss, model)
@@ -53,8 +55,8 @@ def gradient_on(
 
 
 def project(g: Tensor, r: Tensor) -> Tensor:
-    """The vector nearest to g that does not oppose r."""
-    # A well-learned memory has a gradient whose square underflows in float32.
+    """Return the vector nearest to g whose dot product with r is not negative."""
+    # On well-learned examples r is tiny, and r·r would round to zero in float32.
     nearest, r = causal_lm.in_float64(g), causal_lm.in_float64(r)
     if nearest.dot(r) < 0:
         nearest = nearest - nearest.dot(r) / r.dot(r) * r
@@ -65,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     args = parse_flags(argv)
     tasks = data_prep.read_tasks(args)
     run = eval.open_run(args, tasks)
-    if run.results:
+    if run.results:  # this run has already finished
         return eval.report(run)
     data_prep.warn_if_nothing_to_replay(tasks, args.memory_fraction)
     tokenizer = causal_lm.load_tokenizer(args)
@@ -76,8 +78,8 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     targets = causal_lm.lora_targets(model, args.lora_targets)
     lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **targets)
     model = causal_lm.make_trainable(model, lora)
-    theta, grad = causal_lm.flatten_trainable(model.parameters())
-    state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
+    theta, grad = causal_lm.flatten_trainable(model.parameters())  # θ and ∇θ, as flat vectors
+    state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
     recall_size = args.memory_batch_size or args.batch_size
 
     def cross_entropy(batch: Sequence[data_prep.Example]) -> torch.Tensor:
@@ -87,8 +89,8 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     backward = causal_lm.backward_into(grad, model, args)
     predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
-    eval.score_stage(run, 0, tasks, predict)
-    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)
+    eval.score_stage(run, 0, tasks, predict)  # the scores before any training
+    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # only for plain documents
 
     for t, task in list(enumerate(tasks))[run.first_task :]:
         memory = []  # the replay buffer: a sample of each finished task
@@ -106,12 +108,12 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             grad.zero_()
             loss = backward(cross_entropy, examples, answer_count(examples))
 
-            dist.all_reduce(grad)
+            dist.all_reduce(grad)  # sum the gradients of all processes
 
             proposed = grad.clone()
             if recalled:
                 grad.copy_(project(grad, gradient_on(model, grad, recalled, max_tokens)))
-            correction = torch.dist(grad, proposed)
+            correction = torch.dist(grad, proposed)  # for the log: how far the gradient moved
 
             grad_norm = clip_grad_norm_(theta, 1.0)
             optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)

@@ -1,13 +1,14 @@
-"""DER++: replay old examples with their answers, and with the logits that the model gave them.
+"""DER++ (dark experience replay): replay old examples, and the logits that the model gave them.
 
-When a task ends, a random sample of it joins the replay buffer, along with its logits. Each step
-takes two draws: one is pulled towards those logits, and the other is trained on its answers.
+When a task ends, a random sample of it joins the replay buffer, along with the model's logits. Each
+later step draws two batches from the buffer. On one, a mean squared error (MSE) pulls the logits
+towards the stored ones. The other is trained on its answers with the usual cross-entropy.
 
-Buzzega et al. (2020), "Dark Experience for General Continual Learning". Theirs is a reservoir that
-fills during training. A vocabulary is large, so only each token's highest logits are stored.
+The paper is Buzzega et al. (2020), "Dark Experience for General Continual Learning". Their buffer
+fills during training, and holds all logits. A vocabulary is large, so only the highest are kept.
 
-    torchrun baselines/derpp.py
-    torchrun --nproc-per-node 2 baselines/derpp.py --data DIR --tasks A B C --out RUN
+    torchrun baselines/derpp.py  # a demo, on small generated tasks
+    torchrun baselines/derpp.py --model NAME --data DIR --tasks A B C --out RUN
 """
 
 import argparse
@@ -33,16 +34,20 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         shared.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
     add("--memory-fraction", type=bounded(float, 0, 1), help=data_prep.MEMORY_HELP)
-    add("--memory-batch-size", type=bounded(int, 1), help="of each draw (default: the batch size)")
-    add("--logit-weight", type=bounded(float, 0), default=0.5, help="α, of the logits' MSE")
-    add("--replay-weight", type=bounded(float, 0), default=0.5, help="β, of the replayed answers")
-    add("--top-logits", type=bounded(int, 1), default=32, help="stored for each answer token")
+    about = "examples in each of the two batches from the replay buffer (default: the batch size)"
+    add("--memory-batch-size", type=bounded(int, 1), help=about)
+    about = "weight α of the MSE between the current logits and the stored ones"
+    add("--logit-weight", type=bounded(float, 0), default=0.5, help=about)
+    about = "weight β of the cross-entropy on replayed examples"
+    add("--replay-weight", type=bounded(float, 0), default=0.5, help=about)
+    about = "how many of the highest logits are stored for each answer token"
+    add("--top-logits", type=bounded(int, 1), default=32, help=about)
     paper = {"memory_fraction": 0.1}
     return eval.parse_flags(parser, "derpp", argv, paper)
 
 
 def _top_logits(k: int, model: causal_lm.Model, batch: Sequence[Example]) -> Sequence[Tensor]:
-    """For each example, [answer tokens, 2, k]: the k highest logits, and their token ids."""
+    """Return each example's k highest logits and their token ids, as [answer tokens, 2, k]."""
     logits = answer_logits(model, batch)
     values, ids = logits.topk(min(k, logits.shape[1]))
     pairs = torch.stack([values.float(), ids.float()], dim=1)  # float32 holds any id exactly
@@ -53,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     args = parse_flags(argv)
     tasks = data_prep.read_tasks(args)
     run = eval.open_run(args, tasks)
-    if run.results:
+    if run.results:  # this run has already finished
         return eval.report(run)
     data_prep.warn_if_nothing_to_replay(tasks, args.memory_fraction)
     tokenizer = causal_lm.load_tokenizer(args)
@@ -64,10 +69,10 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     targets = causal_lm.lora_targets(model, args.lora_targets)
     lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **targets)
     model = causal_lm.make_trainable(model, lora)
-    theta, grad = causal_lm.flatten_trainable(model.parameters())
-    state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
-    state |= {f"logits {task.name}": torch.zeros(0) for task in tasks}  # on the host
-    stored: dict[Example, Tensor] = {}  # the same logits, by example
+    theta, grad = causal_lm.flatten_trainable(model.parameters())  # θ and ∇θ, as flat vectors
+    state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
+    state |= {f"logits {task.name}": torch.zeros(0) for task in tasks}  # kept on the CPU
+    stored: dict[Example, Tensor] = {}  # the same logits, looked up by example
     recall_size = args.memory_batch_size or args.batch_size
 
     def cross_entropy(batch: Sequence[data_prep.Example]) -> torch.Tensor:
@@ -85,11 +90,11 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     backward = causal_lm.backward_into(grad, model, args)
     predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
-    eval.score_stage(run, 0, tasks, predict)
-    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)
+    eval.score_stage(run, 0, tasks, predict)  # the scores before any training
+    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # only for plain documents
 
     for t, task in list(enumerate(tasks))[run.first_task :]:
-        eval.restore_weights(run, state)  # the replay buffer's logits are among them
+        eval.restore_weights(run, state)  # a resumed run needs the stored logits just below
         memory = []  # the replay buffer: a sample of each finished task
         for old in tasks[:t]:
             sample = sample_of(old)
@@ -106,12 +111,12 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             recalled = draw(memory, recall_size, (args.seed, "recall", t, step))
             replayed = draw(memory, recall_size, (args.seed, "replay", t, step))
 
-            grad.zero_()  # L = CE + α·MSE + β·CE(memory)
+            grad.zero_()  # L = cross-entropy + α·MSE + β·cross-entropy on replayed examples
             loss = backward(cross_entropy, examples, answer_count(examples))
             mse = backward(logit_distance, recalled, answer_count(recalled), args.logit_weight)
             replay = backward(cross_entropy, replayed, answer_count(replayed), args.replay_weight)
 
-            dist.all_reduce(grad)
+            dist.all_reduce(grad)  # sum the gradients of all processes
             grad_norm = clip_grad_norm_(theta, 1.0)
             optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
             optimizer.step()

@@ -1,16 +1,17 @@
-"""Experience replay: train on the new task mixed with a small memory of the old ones.
+"""Experience replay (ER): train on each new task mixed with a small sample of the old ones.
 
-When a task ends, a random sample of it joins the memory. An epoch is a shuffle of the new task and
-the memory together, as in the I-LoRA paper.
+When a task ends, a random sample of it joins the replay buffer. An epoch is one shuffle of the new
+task and the buffer together, as in the I-LoRA paper.
 
-Chaudhry et al. (2019), "On Tiny Episodic Memories in Continual Learning". They add a batch of
-memory to every step, as --replay-share 0.5 does.
+The buffer holds nothing of what the model knew before the first task. So the model can first write
+--own-samples, and a KL divergence (a distance between predictions) then keeps its answers to them
+as they were. With --own-samples 0 this is plain replay.
 
-What the model knew before the first task is in no memory. So it may write --own-samples, and a KL
-divergence then holds its answers to them in place. With --own-samples 0 this is plain replay.
+The paper is Chaudhry et al. (2019), "On Tiny Episodic Memories in Continual Learning". They add a
+batch from the buffer to every step, as --replay-share 0.5 does.
 
-    torchrun baselines/er.py
-    torchrun --nproc-per-node 2 baselines/er.py --data DIR --tasks A B C --out RUN
+    torchrun baselines/er.py  # a demo, on small generated tasks
+    torchrun baselines/er.py --model NAME --data DIR --tasks A B C --out RUN
 """
 
 import argparse
@@ -35,10 +36,12 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         shared.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
     add("--memory-fraction", type=bounded(float, 0, 1), help=data_prep.MEMORY_HELP)
-    add("--balanced-memory", action="store_true", help="keep each answer equally often")
+    about = "fill the replay buffer evenly over the distinct answers, so that no label is lost"
+    add("--balanced-memory", action="store_true", help=about)
     add("--replay-share", type=bounded(float, 0, 0.99), help=data_prep.REPLAY_HELP)
     add("--own-samples", type=bounded(int, 0), metavar="N", help=causal_lm.OWN_SAMPLES_HELP)
-    add("--kl-weight", type=bounded(float, 0), default=3.0, help="weight of the KL on own samples")
+    about = "weight in the loss of the KL divergence on the model's --own-samples"
+    add("--kl-weight", type=bounded(float, 0), default=3.0, help=about)
     paper = {"memory_fraction": 0.1}
     return eval.parse_flags(parser, "er", argv, paper)
 
@@ -47,27 +50,29 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     args = parse_flags(argv)
     tasks = data_prep.read_tasks(args)
     run = eval.open_run(args, tasks)
-    if run.results:
+    if run.results:  # this run has already finished
         return eval.report(run)
     tokenizer = causal_lm.load_tokenizer(args)
     tasks = data_prep.tokenize(tasks, tokenizer, args)
     model = causal_lm.load_base_model(args, tasks)
+    # A chat model has much to forget, and a single task has no replay buffer to protect it.
     eval.choose(args, own_samples=128 if args.chat_template or len(tasks) == 1 else 0)
 
     torch.manual_seed(args.seed)
     targets = causal_lm.lora_targets(model, args.lora_targets)
     lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **targets)
     model = causal_lm.make_trainable(model, lora)
-    theta, grad = causal_lm.flatten_trainable(model.parameters())
-    state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
+    theta, grad = causal_lm.flatten_trainable(model.parameters())  # θ and ∇θ, as flat vectors
+    state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
     recall_size = max(args.batch_size // 4, 1)
     keep = data_prep.draw_balanced if args.balanced_memory else draw_fraction
-    start = theta.clone()  # the model as it came, whose answers to its own samples are kept
+    start = theta.clone()  # the weights before any training, which are the target of the KL
 
     def cross_entropy(batch: Sequence[data_prep.Example]) -> torch.Tensor:
         return answer_loss(model, batch)
 
     def divergence(batch: Sequence[data_prep.Example]) -> torch.Tensor:
+        """KL(model before training ‖ model now). This term is not in the paper."""
         with torch.no_grad(), weights_swapped(theta, start):
             target = answer_logits(model, batch)
         return causal_lm.kl_divergence(target, answer_logits(model, batch))
@@ -76,8 +81,8 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     backward = causal_lm.backward_into(grad, model, args)
     predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
-    eval.score_stage(run, 0, tasks, predict)
-    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)
+    eval.score_stage(run, 0, tasks, predict)  # the scores before any training
+    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # only for plain documents
     samples = causal_lm.samples_by_task(model, tokenizer, tasks, args)
 
     for t, task in list(enumerate(tasks))[run.first_task :]:
@@ -97,7 +102,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             loss = backward(cross_entropy, examples, answer_count(examples))
             kl = backward(divergence, own, answer_count(own), weight=args.kl_weight)
 
-            dist.all_reduce(grad)
+            dist.all_reduce(grad)  # sum the gradients of all processes
             grad_norm = clip_grad_norm_(theta, 1.0)
             optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
             optimizer.step()

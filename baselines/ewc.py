@@ -1,13 +1,14 @@
-"""Elastic weight consolidation: hold each weight near its old value, as firmly as it mattered.
+"""Elastic weight consolidation (EWC): hold the weights that matter to old tasks near their values.
 
-After a task, the diagonal Fisher information F says how much each weight mattered to it. Later
-tasks pay (λ/2)·Σ F·(θ − θ*)² for each earlier one, where θ* is the weights at that task's end.
+After a task, the diagonal Fisher information F (each weight's mean squared gradient) says how much
+each weight matters to it. Later tasks add the penalty (λ/2)·Σ F·(θ − θ*)² for each earlier task,
+where θ* are the weights at that task's end. No example is kept.
 
-Kirkpatrick et al. (2017), "Overcoming catastrophic forgetting in neural networks". F here is the
-empirical Fisher, from the true answers, and covers the LoRA weights alone.
+The paper is Kirkpatrick et al. (2017), "Overcoming catastrophic forgetting in neural networks".
+Here F comes from the true answers (the "empirical" Fisher), and covers only the trained weights.
 
-    torchrun baselines/ewc.py
-    torchrun --nproc-per-node 2 baselines/ewc.py --data DIR --tasks A B C --out RUN
+    torchrun baselines/ewc.py  # a demo, on small generated tasks
+    torchrun baselines/ewc.py --model NAME --data DIR --tasks A B C --out RUN
 """
 
 import argparse
@@ -32,15 +33,18 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     for shared in (data_prep, causal_lm, eval):
         shared.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
-    add("--ewc-weight", type=bounded(float, 0), default=100.0, help="λ, the penalty's weight")
-    add("--fisher-examples", type=bounded(int, 1), default=64, help="per task, for estimating F")
+    about = "weight λ of the penalty; a higher one forgets less, but also learns less"
+    add("--ewc-weight", type=bounded(float, 0), default=100.0, help=about)
+    about = "examples per task from which the Fisher information is estimated"
+    add("--fisher-examples", type=bounded(int, 1), default=64, help=about)
     return eval.parse_flags(parser, "ewc", argv)
 
 
 def fisher_diagonal(model: causal_lm.Model, grad: Tensor, examples: Sequence[Example]) -> Tensor:
-    """The mean of squared per-example gradients. Within a batch, opposite ones would cancel."""
+    """Average the squared gradients of single examples. In a batch, opposite ones would cancel."""
     total = torch.zeros_like(grad)
-    by_length = sorted(examples, key=lambda example: -len(example.ids))  # so no process waits long
+    # Each process takes one example at a time. With similar lengths, none waits long for another.
+    by_length = sorted(examples, key=lambda example: -len(example.ids))
     processes = dist.get_world_size()
     starts = range(0, len(examples), processes)
     for start in eval.progress("Fisher", len(starts), starts, leave=False):
@@ -53,7 +57,7 @@ def fisher_diagonal(model: causal_lm.Model, grad: Tensor, examples: Sequence[Exa
 
 
 def consolidate(importance: Tensor, anchor: Tensor, fisher: Tensor, theta: Tensor) -> None:
-    """Fold one more task into the two vectors, in place.
+    """Add one more task's penalty to `importance` and `anchor`, in place.
 
     Σ F_i·(θ − θ*_i)² is (Σ F_i)·(θ − anchor)² plus a constant, if the anchor is the mean of the
     θ*_i weighted by F_i. So a step costs the same after any number of tasks.
@@ -66,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     args = parse_flags(argv)
     tasks = data_prep.read_tasks(args)
     run = eval.open_run(args, tasks)
-    if run.results:
+    if run.results:  # this run has already finished
         return eval.report(run)
     tokenizer = causal_lm.load_tokenizer(args)
     tasks = data_prep.tokenize(tasks, tokenizer, args)
@@ -76,10 +80,10 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     targets = causal_lm.lora_targets(model, args.lora_targets)
     lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **targets)
     model = causal_lm.make_trainable(model, lora)
-    theta, grad = causal_lm.flatten_trainable(model.parameters())
-    state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
-    state["importance"] = importance = torch.zeros_like(theta)
-    state["anchor"] = anchor = torch.zeros_like(theta)
+    theta, grad = causal_lm.flatten_trainable(model.parameters())  # θ and ∇θ, as flat vectors
+    state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
+    state["importance"] = importance = torch.zeros_like(theta)  # the sum of the old tasks' F
+    state["anchor"] = anchor = torch.zeros_like(theta)  # the mean of their θ*, weighted by F
 
     def cross_entropy(batch: Sequence[data_prep.Example]) -> torch.Tensor:
         return answer_loss(model, batch)
@@ -88,8 +92,8 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     backward = causal_lm.backward_into(grad, model, args)
     predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
-    eval.score_stage(run, 0, tasks, predict)
-    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)
+    eval.score_stage(run, 0, tasks, predict)  # the scores before any training
+    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # only for plain documents
 
     for t, task in list(enumerate(tasks))[run.first_task :]:
         pool = task.train
@@ -103,11 +107,11 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             grad.zero_()
             loss = backward(cross_entropy, examples, answer_count(examples))
 
-            dist.all_reduce(grad)
+            dist.all_reduce(grad)  # sum the gradients of all processes
 
             # The penalty is the same on every process, so its gradient joins after the sum.
             offset = theta - anchor
-            pull = args.ewc_weight * importance * offset
+            pull = args.ewc_weight * importance * offset  # the gradient of the penalty
             grad += pull
 
             grad_norm = clip_grad_norm_(theta, 1.0)

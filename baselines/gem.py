@@ -1,14 +1,15 @@
-"""Gradient episodic memory: take no step that raises the loss on any old task's memory.
+"""Gradient episodic memory (GEM): take no step that raises the loss of any old task.
 
-Each step also computes one gradient per old task, and replaces the task's gradient with the
-nearest one that opposes none of them. The memory is never trained on.
+A replay buffer keeps a sample of each finished task, but it is never trained on. Each step computes
+one gradient per old task from it. The new task's gradient is then replaced by the nearest vector
+that opposes none of them, which means that no dot product with them is negative.
 
-Lopez-Paz and Ranzato (2017), "Gradient Episodic Memory for Continual Learning". An old task's
-gradient comes from a draw of its memory, and there is no margin. The constraint is on the
-gradient, as published for plain SGD; AdamW's step need not obey it.
+The paper is Lopez-Paz and Ranzato (2017), "Gradient Episodic Memory for Continual Learning". Here
+an old task's gradient comes from one batch, and there is no margin. As there, the rule constrains
+the gradient. It was made for plain SGD, and AdamW's rescaled step may still break it.
 
-    torchrun baselines/gem.py
-    torchrun --nproc-per-node 2 baselines/gem.py --data DIR --tasks A B C --out RUN
+    torchrun baselines/gem.py  # a demo, on small generated tasks
+    torchrun baselines/gem.py --model NAME --data DIR --tasks A B C --out RUN
 """
 
 import argparse
@@ -34,7 +35,8 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         shared.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
     add("--memory-fraction", type=bounded(float, 0, 1), help=data_prep.MEMORY_HELP)
-    add("--memory-batch-size", type=bounded(int, 1), help="per old task (default: the batch size)")
+    about = "examples per step from which each old task's gradient comes (default: the batch size)"
+    add("--memory-batch-size", type=bounded(int, 1), help=about)
     paper = {"memory_fraction": 0.1}
     return eval.parse_flags(parser, "gem", argv, paper)
 
@@ -42,7 +44,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
 def gradient_on(
     model: causal_lm.Model, grad: Tensor, examples: Sequence[Example], max_tokens: int
 ) -> Tensor:
-    """The gradient of the loss on these examples, over all processes. `grad` is left as it was."""
+    """Return the loss's gradient on these examples, over all processes. `grad` is unchanged."""
     kept = grad.clone()
     grad.zero_()
     cross_entropy = partial(answer_loss, model)
@@ -54,10 +56,10 @@ def gradient_on(
 
 
 def project(g: Tensor, references: Tensor) -> Tensor:
-    """The vector nearest to g that opposes no row of `references`.
+    """Return the vector nearest to g that opposes no row of `references`.
 
-    With those rows as G it is g + Gᵀv, where v ≥ 0 minimises ½·vᵀGGᵀv + (Gg)ᵀv. This dual problem
-    has one unknown per old task.
+    Call those rows G. The answer is g + Gᵀv, where v ≥ 0 minimises ½·vᵀGGᵀv + (Gg)ᵀv. This is the
+    paper's dual problem, and it is small, since it has only one unknown per old task.
     """
     # Only directions matter. Unit vectors let the solver use one tolerance for all of them.
     G = torch.nn.functional.normalize(causal_lm.in_float64(references), dim=1, eps=1e-100)
@@ -68,20 +70,20 @@ def project(g: Tensor, references: Tensor) -> Tensor:
 
 
 def solve_dual(gram: Tensor, slopes: Tensor) -> Tensor:
-    """The v ≥ 0 that minimises ½·vᵀ·gram·v + slopesᵀv, by Lawson and Hanson's active sets."""
+    """Find the v ≥ 0 that minimises ½·vᵀ·gram·v + slopesᵀv, by Lawson and Hanson's method."""
     v = torch.zeros_like(slopes)
-    for _ in range(10 * len(v)):  # it needs about len(v) rounds; the cap stops a rounding cycle
-        active = v > 0
+    for _ in range(10 * len(v)):  # about len(v) rounds do, but rounding errors could loop forever
+        active = v > 0  # the old tasks whose constraint is changing the gradient
         margins = (gram @ v + slopes).masked_fill(active, 0)
         if margins.min() > -1e-10:
             break
-        active[margins.argmin()] = True  # the constraint that is broken worst
+        active[margins.argmin()] = True  # add the constraint that is violated most
         while True:
             best = torch.zeros_like(v)  # the optimum that meets the active constraints exactly
             best[active] = -torch.linalg.pinv(gram[active][:, active]) @ slopes[active]
             if (best >= 0).all():
                 break
-            # Go towards it until one of the v reaches zero, and release that constraint.
+            # Move towards `best` until an entry of v reaches zero, and drop that constraint.
             reach = torch.where(best < 0, v / (v - best), torch.inf)
             v = v.lerp(best, reach.min()).clamp(min=0)
             active[reach.argmin()] = False
@@ -93,7 +95,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     args = parse_flags(argv)
     tasks = data_prep.read_tasks(args)
     run = eval.open_run(args, tasks)
-    if run.results:
+    if run.results:  # this run has already finished
         return eval.report(run)
     data_prep.warn_if_nothing_to_replay(tasks, args.memory_fraction)
     tokenizer = causal_lm.load_tokenizer(args)
@@ -104,8 +106,8 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     targets = causal_lm.lora_targets(model, args.lora_targets)
     lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **targets)
     model = causal_lm.make_trainable(model, lora)
-    theta, grad = causal_lm.flatten_trainable(model.parameters())
-    state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
+    theta, grad = causal_lm.flatten_trainable(model.parameters())  # θ and ∇θ, as flat vectors
+    state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
     recall_size = args.memory_batch_size or args.batch_size
 
     def cross_entropy(batch: Sequence[data_prep.Example]) -> torch.Tensor:
@@ -115,8 +117,8 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     backward = causal_lm.backward_into(grad, model, args)
     predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
-    eval.score_stage(run, 0, tasks, predict)
-    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)
+    eval.score_stage(run, 0, tasks, predict)  # the scores before any training
+    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # only for plain documents
 
     for t, task in list(enumerate(tasks))[run.first_task :]:
         memories = [  # the replay buffer: a sample of each finished task
@@ -136,13 +138,13 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             grad.zero_()
             loss = backward(cross_entropy, examples, answer_count(examples))
 
-            dist.all_reduce(grad)
+            dist.all_reduce(grad)  # sum the gradients of all processes
 
             proposed = grad.clone()
             if recalled:
                 references = [gradient_on(model, grad, part, max_tokens) for part in recalled]
                 grad.copy_(project(grad, torch.stack(references)))
-            correction = torch.dist(grad, proposed)
+            correction = torch.dist(grad, proposed)  # for the log: how far the gradient moved
 
             grad_norm = clip_grad_norm_(theta, 1.0)
             optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)

@@ -1,14 +1,15 @@
-"""Learning to prompt: a frozen model, and a pool of soft prompts from which each example picks.
+"""Learning to prompt (L2P): freeze the model, and let each example pick soft prompts from a pool.
 
-An example's query is the frozen model's mean hidden state over its prompt. It takes the pool's
-prompts whose keys are nearest; the loss trains those prompts, and pulls their keys to the query.
+A soft prompt is a few trainable embeddings that go in front of the input. Each one in the pool has
+a key vector. An example's query is the frozen model's mean hidden state over its text, and it picks
+the prompts whose keys are nearest. The loss trains those prompts and pulls their keys to the query.
 
-Wang et al. (2022), "Learning to Prompt for Continual Learning". The chosen prompts stand in the
-pool's order, and there is no vote across a batch. Queries of all tasks point much the same way, so
-the first task's keys would stay nearest for every task. So training steers a task to other keys.
+The paper is Wang et al. (2022), "Learning to Prompt for Continual Learning". Here the prompts keep
+the pool's order, and a batch does not vote on them. The queries of all tasks are much alike, so
+every task would pick the first task's prompts. --diversify steers a new task to other ones.
 
-    torchrun baselines/l2p.py
-    torchrun --nproc-per-node 2 baselines/l2p.py --data DIR --tasks A B C --out RUN
+    torchrun baselines/l2p.py  # a demo, on small generated tasks
+    torchrun baselines/l2p.py --model NAME --data DIR --tasks A B C --out RUN
 """
 
 import argparse
@@ -35,14 +36,16 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     for shared in (data_prep, causal_lm, eval):
         shared.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
-    add("--pool-size", type=bounded(int, 1), default=10, help="prompts in the pool")
-    add("--prompt-length", type=bounded(int, 1), default=5, help="tokens in each")
-    add("--top", type=bounded(int, 1), default=3, help="prompts that an example takes")
-    add("--pull-weight", type=bounded(float, 0), default=0.5, help="weight of the keys' term")
-    avoid = "in training, avoid the prompts that earlier tasks took"
-    add("--diversify", action=argparse.BooleanOptionalAction, default=True, help=avoid)
-    add("--with-lora", action="store_true", help="train one LoRA for all tasks alongside")
-    add("--lora-lr-ratio", type=bounded(float, 0, 1), help="its rate as a share of --lr")
+    add("--pool-size", type=bounded(int, 1), default=10, help="number of soft prompts in the pool")
+    add("--prompt-length", type=bounded(int, 1), default=5, help="tokens in each soft prompt")
+    add("--top", type=bounded(int, 1), default=3, help="number of prompts that each example picks")
+    about = "weight of the loss that pulls the picked prompts' keys towards the example's query"
+    add("--pull-weight", type=bounded(float, 0), default=0.5, help=about)
+    about = "in training, avoid the prompts that earlier tasks picked"
+    add("--diversify", action=argparse.BooleanOptionalAction, default=True, help=about)
+    add("--with-lora", action="store_true", help="also train one LoRA adapter, shared by all tasks")
+    about = "the adapter's learning rate as a fraction of --lr (default: LoRA's usual rate / --lr)"
+    add("--lora-lr-ratio", type=bounded(float, 0, 1), help=about)
     args = eval.parse_flags(parser, "l2p", argv)
     if args.top > args.pool_size:
         raise InputError(f"--top {args.top} exceeds --pool-size {args.pool_size}; lower it")
@@ -50,14 +53,14 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _distances(queries: Tensor, keys: Tensor) -> Tensor:
-    """The cosine distance from each query to each key."""
+    """Return the cosine distance from each query to each key."""
     return 1 - F.normalize(queries) @ F.normalize(keys).T
 
 
 def choose_prompts(
     model: causal_lm.Model, batch: Sequence[Example], prompts: Tensor, keys: Tensor, top: int
 ) -> tuple[list[Example], Tensor]:
-    """Each example behind its own best prompts, and the summed cosine distance to their keys."""
+    """Put its nearest prompts in front of each example. Also sum the distances to their keys."""
     distance, chosen = _distances(prompt_features(model, batch), keys).topk(top, largest=False)
     return with_pool_prompts(batch, prompts, chosen), distance.sum()
 
@@ -72,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     args = parse_flags(argv)
     tasks = data_prep.read_tasks(args)
     run = eval.open_run(args, tasks)
-    if run.results:
+    if run.results:  # this run has already finished
         return eval.report(run)
     tokenizer = causal_lm.load_tokenizer(args)
     tasks = data_prep.tokenize(tasks, tokenizer, args, soft_tokens=args.top * args.prompt_length)
@@ -89,22 +92,23 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     keys = nn.Parameter((2 * torch.rand(args.pool_size, words.shape[1]) - 1).to(words.device))
     theta, grad = causal_lm.flatten_trainable([prompts, keys, *model.parameters()])
     lora_weights = theta[prompts.numel() + keys.numel() :]  # empty without --with-lora
-    state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
-    state["taken"] = taken = theta.new_zeros(args.pool_size)  # how often, in training so far
-    state["taken earlier"] = taken_earlier = taken.clone()  # the same, as this task began
+    state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
+    state["taken"] = taken = theta.new_zeros(args.pool_size)  # how often each prompt was picked
+    state["taken earlier"] = taken_earlier = taken.clone()  # that count, before this task
 
     def cross_entropy(batch: Sequence[data_prep.Example]) -> torch.Tensor:
         return answer_loss(model, batch, prompts.flatten(0, 1))
 
     def loss_as_scored(batch: Sequence[data_prep.Example]) -> torch.Tensor:
+        """The validation loss. As in scoring, the prompts are picked without --diversify."""
         return cross_entropy(choose_prompts(model, batch, prompts, keys, args.top)[0])
 
     max_tokens = causal_lm.micro_batch_tokens(model, args)
     backward = causal_lm.backward_into(grad, model, args)
     predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
-    eval.score_stage(run, 0, tasks, predict)
-    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)
+    eval.score_stage(run, 0, tasks, predict)  # the scores before any training
+    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # only for plain documents
 
     for t, task in list(enumerate(tasks))[run.first_task :]:
         pool = task.train
@@ -123,7 +127,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             grad.zero_()
             loss = backward(cross_entropy, examples, answer_count(examples))
 
-            dist.all_reduce(grad)
+            dist.all_reduce(grad)  # sum the gradients of all processes
 
             # The keys' term is the same on every process, so its gradient joins after the sum.
             pull = distances.gather(1, chosen).sum() / len(examples)
@@ -133,7 +137,8 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
             before = lora_weights.clone()
             optimizer.step()
-            lora_weights.lerp_(before, 1 - args.lora_lr_ratio)  # the prompts' rate would wreck them
+            # The prompts' learning rate is too high for LoRA, so take back most of LoRA's step.
+            lora_weights.lerp_(before, 1 - args.lora_lr_ratio)
 
             counts = torch.bincount(chosen.flatten().cpu(), minlength=args.pool_size)
             taken += counts.to(theta.device)

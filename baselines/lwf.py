@@ -1,13 +1,14 @@
-"""Learning without forgetting: on the new task's examples, keep predicting as before the task.
+"""Learning without forgetting (LwF): learn the new task, but keep predicting much as before it.
 
-The weights at a task's start are the teacher, and its softened predictions stand in for the old
-data. No example is kept. The first task's teacher is the pretrained model.
+The weights at the start of a task are the "teacher". On the new task's examples, a KL divergence
+(a distance between predictions) pulls the model towards the teacher, which is called distillation.
+No old example is kept. The first task's teacher is the pretrained model.
 
-Li and Hoiem (2016), "Learning without Forgetting". A language model has one head for all tasks, so
-the cross-entropy and the distillation pull on the same logits.
+The paper is Li and Hoiem (2016), "Learning without Forgetting". They give each task its own output
+layer. A language model has only one, so both losses pull on the same logits.
 
-    torchrun baselines/lwf.py
-    torchrun --nproc-per-node 2 baselines/lwf.py --data DIR --tasks A B C --out RUN
+    torchrun baselines/lwf.py  # a demo, on small generated tasks
+    torchrun baselines/lwf.py --model NAME --data DIR --tasks A B C --out RUN
 """
 
 import argparse
@@ -31,8 +32,10 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     for shared in (data_prep, causal_lm, eval):
         shared.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
-    add("--kl-weight", type=bounded(float, 0), default=1.0, help="weight of the distillation")
-    add("--temperature", type=bounded(float, 0.01), default=2.0, help="softens both predictions")
+    about = "weight in the loss of the KL divergence from the teacher"
+    add("--kl-weight", type=bounded(float, 0), default=1.0, help=about)
+    about = "number that divides both models' logits in the KL; a higher one flattens them"
+    add("--temperature", type=bounded(float, 0.01), default=2.0, help=about)
     return eval.parse_flags(parser, "lwf", argv)
 
 
@@ -40,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     args = parse_flags(argv)
     tasks = data_prep.read_tasks(args)
     run = eval.open_run(args, tasks)
-    if run.results:
+    if run.results:  # this run has already finished
         return eval.report(run)
     tokenizer = causal_lm.load_tokenizer(args)
     tasks = data_prep.tokenize(tasks, tokenizer, args)
@@ -50,9 +53,9 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     targets = causal_lm.lora_targets(model, args.lora_targets)
     lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **targets)
     model = causal_lm.make_trainable(model, lora)
-    theta, grad = causal_lm.flatten_trainable(model.parameters())
-    state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
-    state["teacher"] = teacher = theta.clone()
+    theta, grad = causal_lm.flatten_trainable(model.parameters())  # θ and ∇θ, as flat vectors
+    state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
+    state["teacher"] = teacher = theta.clone()  # the weights at the start of the current task
 
     def cross_entropy(batch: Sequence[data_prep.Example]) -> torch.Tensor:
         return answer_loss(model, batch)
@@ -66,8 +69,8 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     backward = causal_lm.backward_into(grad, model, args)
     predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
-    eval.score_stage(run, 0, tasks, predict)
-    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)
+    eval.score_stage(run, 0, tasks, predict)  # the scores before any training
+    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # only for plain documents
 
     for t, task in list(enumerate(tasks))[run.first_task :]:
         pool = task.train
@@ -82,7 +85,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             loss = backward(cross_entropy, examples, answer_count(examples))
             kl = backward(distillation, examples, answer_count(examples), weight=args.kl_weight)
 
-            dist.all_reduce(grad)
+            dist.all_reduce(grad)  # sum the gradients of all processes
             grad_norm = clip_grad_norm_(theta, 1.0)
             optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
             optimizer.step()

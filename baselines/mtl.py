@@ -1,12 +1,11 @@
-"""Multi-task learning: train one LoRA on all tasks shuffled together.
+"""Multi-task learning: train on the examples of all tasks at once, shuffled together.
 
-It keeps every example, so it is no continual method but the bound that they aim for. The score
-matrix has one row, and Acc is its mean.
+It needs all the data from the start, so it is not a continual method. It shows the score that those
+methods aim for. The score matrix has one row, and the average accuracy (Acc) is its mean. The
+I-LoRA paper calls this "MTL".
 
-"MTL" in the I-LoRA paper.
-
-    torchrun baselines/mtl.py
-    torchrun --nproc-per-node 2 baselines/mtl.py --data DIR --tasks A B C --out RUN
+    torchrun baselines/mtl.py  # a demo, on small generated tasks
+    torchrun baselines/mtl.py --model NAME --data DIR --tasks A B C --out RUN
 """
 
 import argparse
@@ -35,7 +34,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _joint_task(tasks: Sequence[data_prep.Task]) -> data_prep.Task:
-    """All tasks as one, in which each example comes as often as its own task's epochs say."""
+    """Join all tasks into one. Each example is still seen once for each of its task's epochs."""
     epochs = math.gcd(*(task.epochs for task in tasks))
     train, validation = [], []
     for task in tasks:
@@ -48,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     args = parse_flags(argv)
     tasks = data_prep.read_tasks(args)
     run = eval.open_run(args, tasks)
-    if run.results:
+    if run.results:  # this run has already finished
         return eval.report(run)
     tokenizer = causal_lm.load_tokenizer(args)
     tasks = data_prep.tokenize(tasks, tokenizer, args)
@@ -58,8 +57,8 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     targets = causal_lm.lora_targets(model, args.lora_targets)
     lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **targets)
     model = causal_lm.make_trainable(model, lora)
-    theta, grad = causal_lm.flatten_trainable(model.parameters())
-    state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
+    theta, grad = causal_lm.flatten_trainable(model.parameters())  # θ and ∇θ, as flat vectors
+    state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
 
     def cross_entropy(batch: Sequence[data_prep.Example]) -> torch.Tensor:
         return answer_loss(model, batch)
@@ -68,8 +67,8 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     backward = causal_lm.backward_into(grad, model, args)
     predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
-    eval.score_stage(run, 0, tasks, predict)
-    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)
+    eval.score_stage(run, 0, tasks, predict)  # the scores before any training
+    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # only for plain documents
 
     joint = [_joint_task(tasks)]
     for t, task in list(enumerate(joint))[run.first_task :]:
@@ -84,7 +83,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             grad.zero_()
             loss = backward(cross_entropy, examples, answer_count(examples))
 
-            dist.all_reduce(grad)
+            dist.all_reduce(grad)  # sum the gradients of all processes
             grad_norm = clip_grad_norm_(theta, 1.0)
             optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
             optimizer.step()

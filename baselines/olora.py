@@ -1,12 +1,15 @@
-"""O-LoRA: a new LoRA pair for each task, kept orthogonal to the frozen earlier ones.
+"""O-LoRA: give each task a new LoRA adapter, and keep it orthogonal to the frozen earlier ones.
 
-The rows of A are the inputs that a pair responds to. A penalty on A_i·A_tᵀ steers the new pair to
-inputs that the earlier ones ignore. All pairs stay active, so no task identity is needed.
+LoRA adds B·A·x to a layer's output, where A and B are a pair of small matrices. The rows of A are
+the input directions that the pair responds to. A penalty on the dot products between the new A's
+rows and the earlier ones steers the new pair to inputs that the earlier pairs ignore. All pairs
+stay active, so the model does not need to be told which task an example is from.
 
-Wang et al. (2023), "Orthogonal Subspace Learning for Language Model Continual Learning".
+The paper is Wang et al. (2023), "Orthogonal Subspace Learning for Language Model Continual
+Learning".
 
-    torchrun baselines/olora.py
-    torchrun --nproc-per-node 2 baselines/olora.py --data DIR --tasks A B C --out RUN
+    torchrun baselines/olora.py  # a demo, on small generated tasks
+    torchrun baselines/olora.py --model NAME --data DIR --tasks A B C --out RUN
 """
 
 import argparse
@@ -30,10 +33,11 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     for shared in (data_prep, causal_lm, eval):
         shared.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
-    add("--orthogonal-weight", type=bounded(float, 0), default=0.5, help="λ, of the penalty")
+    about = "weight λ of the penalty on the overlap between the new adapter and the earlier ones"
+    add("--orthogonal-weight", type=bounded(float, 0), default=0.5, help=about)
     args = eval.parse_flags(parser, "olora", argv)
     if args.lora_rank == 0 or args.init_adapter:
-        raise InputError("each task gets a new LoRA; leave out --lora-rank 0 and --init-adapter")
+        raise InputError("each task needs a new LoRA; leave out --lora-rank 0 and --init-adapter")
     return args
 
 
@@ -41,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     args = parse_flags(argv)
     tasks = data_prep.read_tasks(args)
     run = eval.open_run(args, tasks)
-    if run.results:
+    if run.results:  # this run has already finished
         return eval.report(run)
     tokenizer = causal_lm.load_tokenizer(args)
     tasks = data_prep.tokenize(tasks, tokenizer, args)
@@ -51,11 +55,11 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     targets = causal_lm.lora_targets(model, args.lora_targets)
     lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **targets)
     model = causal_lm.make_trainable(model, lora)
-    theta, grad = causal_lm.flatten_trainable(model.parameters())
-    state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
+    theta, grad = causal_lm.flatten_trainable(model.parameters())  # θ and ∇θ, as flat vectors
+    state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
     layers = causal_lm.lora_layers(model)
     As = causal_lm.lora_matrices(model)
-    state |= causal_lm.no_pairs(layers)  # the earlier pairs will stand side by side
+    state |= causal_lm.no_pairs(layers)  # the frozen A and B of earlier tasks: none yet
     for name, layer in layers.items():
         layer.register_forward_hook(partial(add_earlier, state, name))
 
@@ -66,8 +70,8 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     backward = causal_lm.backward_into(grad, model, args)
     predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
-    eval.score_stage(run, 0, tasks, predict)
-    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)
+    eval.score_stage(run, 0, tasks, predict)  # the scores before any training
+    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # only for plain documents
 
     for t, task in list(enumerate(tasks))[run.first_task :]:
         pool = task.train
@@ -81,7 +85,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             grad.zero_()
             loss = backward(cross_entropy, examples, answer_count(examples))
 
-            dist.all_reduce(grad)
+            dist.all_reduce(grad)  # sum the gradients of all processes
 
             # The penalty is the same on every process, so its gradient joins after the sum.
             overlap = theta.new_zeros(())
@@ -103,7 +107,8 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
 
         state |= pairs  # freeze this task's pair, and start another
         torch.manual_seed(hash((args.seed, t)) % 2**63)
-        theta.zero_()  # B = 0. A is drawn as PEFT does, but on the host, so that devices agree
+        theta.zero_()  # B starts at zero
+        # A is random, as in PEFT. It is drawn on the CPU, so that every device gets the same one.
         for A in As.values():
             A.weight.data.copy_(torch.nn.Linear(A.in_features, A.out_features, False).weight.data)
 

@@ -1,12 +1,14 @@
-"""Per-task LoRA: a fresh adapter for each task, and each task scored with its own.
+"""Per-task LoRA: train a separate adapter for each task, and score each task with its own.
 
-Tasks share nothing, so nothing is forgotten and nothing is transferred. It needs the task's name
-when it is scored, so it is no continual method but the reference for forward transfer.
+A LoRA adapter is a set of small trainable matrices, added to the frozen model's weights. Here the
+tasks share nothing, so nothing is forgotten, and no task helps another. The model has to be told
+which task an example is from, so this is not a continual method. It is the reference that shows
+whether a method gains from its earlier tasks (forward transfer).
 
-"PerTaskFT" in O-LoRA's tables. Each adapter is the one that seq.py learns from that task alone.
+Each adapter is the one that seq.py learns from that task alone. O-LoRA calls this "PerTaskFT".
 
-    torchrun baselines/per_task.py
-    torchrun --nproc-per-node 2 baselines/per_task.py --data DIR --tasks A B C --out RUN
+    torchrun baselines/per_task.py  # a demo, on small generated tasks
+    torchrun baselines/per_task.py --model NAME --data DIR --tasks A B C --out RUN
 """
 
 import argparse
@@ -31,7 +33,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         shared.add_flags(parser)
     args = eval.parse_flags(parser, "per_task", argv)
     if args.lora_rank == 0:
-        raise data_prep.InputError("each task gets a new LoRA; leave out --lora-rank 0")
+        raise data_prep.InputError("each task needs a new LoRA; leave out --lora-rank 0")
     return args
 
 
@@ -39,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     args = parse_flags(argv)
     tasks = data_prep.read_tasks(args)
     run = eval.open_run(args, tasks)
-    if run.results:
+    if run.results:  # this run has already finished
         return eval.report(run)
     tokenizer = causal_lm.load_tokenizer(args)
     tasks = data_prep.tokenize(tasks, tokenizer, args)
@@ -49,10 +51,10 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     targets = causal_lm.lora_targets(model, args.lora_targets)
     lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **targets)
     model = causal_lm.make_trainable(model, lora)
-    theta, grad = causal_lm.flatten_trainable(model.parameters())
-    state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
-    start = theta.clone()
-    state["adapters"] = theta.new_zeros(0, len(theta))
+    theta, grad = causal_lm.flatten_trainable(model.parameters())  # θ and ∇θ, as flat vectors
+    state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
+    start = theta.clone()  # every task's adapter starts from these weights
+    state["adapters"] = theta.new_zeros(0, len(theta))  # one row for each finished task
 
     def cross_entropy(batch: Sequence[data_prep.Example]) -> torch.Tensor:
         return answer_loss(model, batch)
@@ -61,8 +63,8 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     backward = causal_lm.backward_into(grad, model, args)
     predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
-    eval.score_stage(run, 0, tasks, predict)
-    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)
+    eval.score_stage(run, 0, tasks, predict)  # the scores before any training
+    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # only for plain documents
 
     for t, task in list(enumerate(tasks))[run.first_task :]:
         theta.copy_(start)
@@ -72,12 +74,13 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
         validate = partial(causal_lm.mean_loss, cross_entropy, task.validation, max_tokens)
 
         for step in eval.resume_task(run, t, task.name, steps, state, optimizer, validate):
-            examples = batch_at(pool, step, args.batch_size, (args.seed, 0))  # in any order
+            # The seed has 0 in place of t, so that the order of the tasks changes no adapter.
+            examples = batch_at(pool, step, args.batch_size, (args.seed, 0))
 
             grad.zero_()
             loss = backward(cross_entropy, examples, answer_count(examples))
 
-            dist.all_reduce(grad)
+            dist.all_reduce(grad)  # sum the gradients of all processes
             grad_norm = clip_grad_norm_(theta, 1.0)
             optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
             optimizer.step()

@@ -1,14 +1,15 @@
-"""Progressive prompts: a frozen model, and a new soft prompt for each task.
+"""Progressive prompts: freeze the model, and train a new soft prompt for each task.
 
-The new prompt goes before the frozen earlier ones, so it can build on them and cannot change them.
-Every task is scored with all prompts so far, as the I-LoRA paper's table implies. With --task-known
-a task is scored with the prompts that it was trained with, as published, and nothing is forgotten.
+A soft prompt is a few trainable embeddings that go in front of the input. The new one goes before
+the frozen earlier ones, so it can build on them and cannot change them. Every task is scored with
+all the prompts so far, as the I-LoRA paper's table implies. With --task-known, a task is scored
+with the prompts that it was trained with, as published, and then nothing is forgotten.
 
-Razdaibiedina et al. (2023), "Progressive Prompts: Continual Learning for Language Models". The
-prompts here are trained directly, without their residual network.
+The paper is Razdaibiedina et al. (2023), "Progressive Prompts: Continual Learning for Language
+Models". They pass a prompt through a small residual network, but here it is trained directly.
 
-    torchrun baselines/progressive_prompts.py
-    torchrun --nproc-per-node 2 baselines/progressive_prompts.py --data DIR --tasks A B C --out RUN
+    torchrun baselines/progressive_prompts.py  # a demo, on small generated tasks
+    torchrun baselines/progressive_prompts.py --model NAME --data DIR --tasks A B C --out RUN
 """
 
 import argparse
@@ -35,15 +36,17 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     for shared in (data_prep, causal_lm, eval):
         shared.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
-    add("--prompt-length", type=bounded(int, 1), default=20, help="new tokens for each task")
-    add("--task-known", action="store_true", help="score each task with its own prompts")
-    add("--with-lora", action="store_true", help="train one LoRA for all tasks alongside")
-    add("--lora-lr-ratio", type=bounded(float, 0, 1), help="its rate as a share of --lr")
+    add("--prompt-length", type=bounded(int, 1), default=20, help="tokens in each task's prompt")
+    about = "score each task with the prompts that it was trained with, and not with later ones"
+    add("--task-known", action="store_true", help=about)
+    add("--with-lora", action="store_true", help="also train one LoRA adapter, shared by all tasks")
+    about = "the adapter's learning rate as a fraction of --lr (default: LoRA's usual rate / --lr)"
+    add("--lora-lr-ratio", type=bounded(float, 0, 1), help=about)
     return eval.parse_flags(parser, "progressive_prompts", argv)
 
 
 def _behind_prompts(task: data_prep.Task, length: int) -> data_prep.Task:
-    """The task with `length` soft tokens before each example whose loss is taken."""
+    """Put `length` soft tokens in front of each of the task's training and validation examples."""
     train = [with_soft_prompt(example, range(length)) for example in task.train]
     validation = [with_soft_prompt(example, range(length)) for example in task.validation]
     return replace(task, train=train, validation=validation)
@@ -59,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     args = parse_flags(argv)
     tasks = data_prep.read_tasks(args)
     run = eval.open_run(args, tasks)
-    if run.results:
+    if run.results:  # this run has already finished
         return eval.report(run)
     tokenizer = causal_lm.load_tokenizer(args)
     tasks = data_prep.tokenize(tasks, tokenizer, args, soft_tokens=len(tasks) * args.prompt_length)
@@ -75,7 +78,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     prompt = nn.Parameter(starts[0])
     theta, grad = causal_lm.flatten_trainable([prompt, *model.parameters()])
     lora_weights = theta[prompt.numel() :]  # empty without --with-lora
-    state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
+    state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
     state["earlier"] = theta.new_zeros(0, prompt.shape[1])  # the frozen prompts, newest first
 
     def cross_entropy(batch: Sequence[data_prep.Example]) -> torch.Tensor:
@@ -85,8 +88,8 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     backward = causal_lm.backward_into(grad, model, args)
     predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
-    eval.score_stage(run, 0, tasks, predict)
-    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)
+    eval.score_stage(run, 0, tasks, predict)  # the scores before any training
+    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # only for plain documents
 
     for t, task in list(enumerate(tasks))[run.first_task :]:
         prompt.data.copy_(starts[t])
@@ -102,12 +105,13 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             grad.zero_()
             loss = backward(cross_entropy, examples, answer_count(examples))
 
-            dist.all_reduce(grad)
+            dist.all_reduce(grad)  # sum the gradients of all processes
             grad_norm = clip_grad_norm_(theta, 1.0)
             optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
             before = lora_weights.clone()
             optimizer.step()
-            lora_weights.lerp_(before, 1 - args.lora_lr_ratio)  # the prompts' rate would wreck them
+            # The prompts' learning rate is too high for LoRA, so take back most of LoRA's step.
+            lora_weights.lerp_(before, 1 - args.lora_lr_ratio)
 
             eval.end_step(run, loss=loss, tokens=token_count(examples), grad_norm=grad_norm, lr=lr)
 

@@ -1,13 +1,15 @@
-"""Routed LoRA: one LoRA for each task, and a linear router that picks one for each prompt.
+"""Routed LoRA: train one adapter for each task, and a router that picks one for each prompt.
 
-A finished LoRA never changes. The router is a ridge regression from the frozen model's mean hidden
-state to the task. Two running sums give the exact fit on all tasks at once, so it keeps no example.
+A LoRA adapter is a set of small trainable matrices, added to the frozen model's weights. A finished
+one never changes. The router predicts the task from the frozen model's mean hidden state, by ridge
+regression (least squares with an L2 penalty). Two running sums give its exact fit on all tasks at
+once, so no example is kept.
 
-After Any-SSR (Tong et al., 2025), "Analytic Subspace Routing". Theirs takes a middle layer's
-features, expands them at random, and has λ = 100. Here they are the last layer's, as they are.
+It follows Any-SSR: Tong et al. (2025), "Analytic Subspace Routing". They take a middle layer's
+features, expand them at random, and set λ = 100. Here the last layer's are used as they are.
 
-    torchrun baselines/routed_lora.py
-    torchrun --nproc-per-node 2 baselines/routed_lora.py --data DIR --tasks A B C --out RUN
+    torchrun baselines/routed_lora.py  # a demo, on small generated tasks
+    torchrun baselines/routed_lora.py --model NAME --data DIR --tasks A B C --out RUN
 """
 
 import argparse
@@ -32,17 +34,18 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     for shared in (data_prep, causal_lm, eval):
         shared.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
-    add("--ridge", type=bounded(float, 1e-9), default=1.0, help="λ, the router's penalty")
+    about = "weight λ of the L2 penalty on the router's weights"
+    add("--ridge", type=bounded(float, 1e-9), default=1.0, help=about)
     args = eval.parse_flags(parser, "routed_lora", argv)
     if args.lora_rank == 0 or args.init_adapter:
-        raise InputError("each task gets a new LoRA; leave out --lora-rank 0 and --init-adapter")
+        raise InputError("each task needs a new LoRA; leave out --lora-rank 0 and --init-adapter")
     return args
 
 
 def feature_sums(
     model: causal_lm.Model, examples: Sequence[Example], max_tokens: int
 ) -> tuple[Tensor, Tensor]:
-    """HᵀH and Hᵀ1, where a row of H is one prompt's frozen features."""
+    """Return HᵀH and the sum of H's rows. A row is one prompt's mean frozen hidden state."""
     rows = causal_lm.map_examples(model, causal_lm.prompt_features, examples, max_tokens, "router")
     H = torch.stack(rows).double()
     return H.T @ H, H.sum(0)[:, None]
@@ -52,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     args = parse_flags(argv)
     tasks = data_prep.read_tasks(args)
     run = eval.open_run(args, tasks)
-    if run.results:
+    if run.results:  # this run has already finished
         return eval.report(run)
     tokenizer = causal_lm.load_tokenizer(args)
     tasks = data_prep.tokenize(tasks, tokenizer, args)
@@ -62,12 +65,13 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     targets = causal_lm.lora_targets(model, args.lora_targets)
     lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **targets)
     model = causal_lm.make_trainable(model, lora)
-    theta, grad = causal_lm.flatten_trainable(model.parameters())
-    state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
-    start = theta.clone()
+    theta, grad = causal_lm.flatten_trainable(model.parameters())  # θ and ∇θ, as flat vectors
+    state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
+    start = theta.clone()  # every task's adapter starts from these weights
     width = model.get_input_embeddings().get_parameter("weight").shape[1]
-    state["adapters"] = theta.new_zeros(0, len(theta))
-    # Σ HᵀH, and Σ HᵀY for one-hot tasks Y. They stay on the host, which always has float64.
+    state["adapters"] = theta.new_zeros(0, len(theta))  # one row for each finished task
+    # The router's sums are G = Σ HᵀH and C = Σ HᵀY, where a row of Y is a prompt's task, one-hot.
+    # They stay on the CPU, because some devices have no float64.
     state["G"] = torch.zeros(width, width, dtype=torch.float64)
     state["C"] = torch.zeros(width, 0, dtype=torch.float64)
 
@@ -78,8 +82,8 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     backward = causal_lm.backward_into(grad, model, args)
     predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
-    eval.score_stage(run, 0, tasks, predict)
-    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)
+    eval.score_stage(run, 0, tasks, predict)  # the scores before any training
+    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # only for plain documents
 
     for t, task in list(enumerate(tasks))[run.first_task :]:
         theta.copy_(start)
@@ -94,14 +98,14 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             grad.zero_()
             loss = backward(cross_entropy, examples, answer_count(examples))
 
-            dist.all_reduce(grad)
+            dist.all_reduce(grad)  # sum the gradients of all processes
             grad_norm = clip_grad_norm_(theta, 1.0)
             optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
             optimizer.step()
 
             eval.end_step(run, loss=loss, tokens=token_count(examples), grad_norm=grad_norm, lr=lr)
 
-        # W = (G + λI)⁻¹·C. The new task adds to G, and gives C a column.
+        # The router's weights are W = (G + λI)⁻¹·C. The new task adds to G, and gives C a column.
         gram, column = feature_sums(model, task.train, max_tokens)
         state["G"] = G = state["G"] + gram
         state["C"] = C = torch.cat([state["C"], column], dim=1)

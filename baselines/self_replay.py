@@ -1,14 +1,14 @@
-"""Self-replay: fine-tune with no old data, and keep the model that you had.
+"""Self-replay: fine-tune without old data, and keep what the model knew by replaying its own text.
 
-Before each task the model writes short questions of its own, and answers them. On a few of those
-samples a step, a KL divergence over the whole vocabulary holds it to what it predicted as the task
-began. It needs no old example, so it works on a single data set.
+Before each task, the model writes short questions and answers them. At each step, a KL divergence
+(a distance between predictions) on a few of those samples keeps the model close to what it
+predicted at the start of the task. It needs no old example, so it works on a single data set.
 
-After "Forgetting in Language Models: Capacity, Optimization, and Self-Generated Replay" (Marek et
-al., 2026), https://arxiv.org/abs/2605.26097. docs/one-data-set.md has the results.
+It follows Marek et al. (2026), "Forgetting in Language Models: Capacity, Optimization, and
+Self-Generated Replay", https://arxiv.org/abs/2605.26097. docs/one-data-set.md has the results.
 
     python baselines/self_replay.py --model NAME --data FILE --out RUN
-    torchrun --nproc-per-node 2 baselines/self_replay.py --data DIR --tasks A B C --out RUN
+    torchrun baselines/self_replay.py --model NAME --data DIR --tasks A B C --out RUN
 """
 
 import argparse
@@ -33,17 +33,24 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     for shared in (data_prep, causal_lm, eval):
         shared.add_flags(parser)
     add, count = parser.add_argument_group("method").add_argument, bounded(int, 1)
-    add("--kl-weight", type=bounded(float, 0), default=3.0, help="c in L = CE + c·KL")
-    add("--samples", type=count, default=128, help="the most that the model writes for a task")
-    add("--sample-tokens", type=count, default=16, help="the most in a text, or in a chat's turn")
-    add("--kl-batch-size", type=count, help="samples a step (default: batch size / 4)")
-    add("--kl-every", type=count, default=1, help="take that many steps' samples in one pass")
-    add("--keep-prompts", metavar="FILE", help="half the samples answer these: .txt, one a line")
+    about = "weight in the loss of the KL divergence on the model's samples"
+    add("--kl-weight", type=bounded(float, 0), default=3.0, help=about)
+    add("--samples", type=count, default=128, help="most samples that the model writes per task")
+    about = "most tokens that the model writes for one question, answer or free text"
+    add("--sample-tokens", type=count, default=16, help=about)
+    add("--kl-batch-size", type=count, help="samples per step for the KL (default: batch size / 4)")
+    about = "compute the KL only every N steps, with N times the samples and the weight"
+    add("--kl-every", type=count, default=1, metavar="N", help=about)
+    about = (
+        "text file with one prompt per line, whose answers should not change; half of the samples "
+        "are then answers to these (default: the model writes all the prompts)"
+    )
+    add("--keep-prompts", metavar="FILE", help=about)
     return eval.parse_flags(parser, "self_replay", argv)
 
 
 def read_prompts(path: Path) -> list[str]:
-    """The lines of a text file, or the `prompt` column of a table."""
+    """Read the lines of a text file, or the `prompt` column of a table."""
     if path.suffix.lower() in (".txt", ""):
         texts = data_prep.read_text(path).splitlines()
     else:
@@ -58,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     tasks = data_prep.read_tasks(args)
     texts = read_prompts(Path(args.keep_prompts)) if args.keep_prompts else []
     run = eval.open_run(args, tasks)
-    if run.results:
+    if run.results:  # this run has already finished
         return eval.report(run)
     tokenizer = causal_lm.load_tokenizer(args)
     tasks = data_prep.tokenize(tasks, tokenizer, args)
@@ -69,9 +76,9 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     targets = causal_lm.lora_targets(model, args.lora_targets)
     lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **targets)
     model = causal_lm.make_trainable(model, lora)
-    theta, grad = causal_lm.flatten_trainable(model.parameters())
-    state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
-    state["start"] = start = theta.clone()  # the weights as the task began
+    theta, grad = causal_lm.flatten_trainable(model.parameters())  # θ and ∇θ, as flat vectors
+    state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
+    state["start"] = start = theta.clone()  # the weights at the start of the current task
     prompts = causal_lm.prompt_examples(
         tokenizer, texts, args.chat_template, args.max_prompt_tokens
     )
@@ -103,8 +110,8 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     backward = causal_lm.backward_into(grad, model, args)
     predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
-    eval.score_stage(run, 0, tasks, predict)
-    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)
+    eval.score_stage(run, 0, tasks, predict)  # the scores before any training
+    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # only for plain documents
 
     for t, task in list(enumerate(tasks))[run.first_task :]:
         pool = task.train
@@ -115,18 +122,19 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
 
         for step in eval.resume_task(run, t, task.name, steps, state, optimizer, validate):
             examples = batch_at(pool, step, args.batch_size, (args.seed, t))
-            if not samples:  # only now has a resume restored `start`
+            if not samples:  # not before the loop, since `resume_task` has to restore `start`
                 path = run.folder / "samples" / f"{t + 1}-{task.name}.jsonl"
                 samples = causal_lm.saved_samples(path, partial(write_samples, t, steps))
-            due = args.kl_every if (step + 1) % args.kl_every == 0 else 0  # steps' worth of KL
+            # Every --kl-every steps, the KL of that many steps is due at once.
+            due = args.kl_every if (step + 1) % args.kl_every == 0 else 0
             recalled = draw(samples, due * recall_size, (args.seed, "recall", t, step))
 
             grad.zero_()
             loss = backward(cross_entropy, examples, answer_count(examples))
-            # L = CE + c·KL(the model as the task began ‖ the model), on its own samples
+            # Add KL(model at the start of the task ‖ model now), on its own samples.
             kl = backward(divergence, recalled, answer_count(recalled), due * args.kl_weight)
 
-            dist.all_reduce(grad)
+            dist.all_reduce(grad)  # sum the gradients of all processes
             grad_norm = clip_grad_norm_(theta, 1.0)
             optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
             optimizer.step()

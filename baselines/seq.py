@@ -1,12 +1,14 @@
-"""Sequential fine-tuning: one LoRA learns each task in turn, and nothing guards the old ones.
+"""Sequential fine-tuning: learn each task in turn, and do nothing to protect the old ones.
 
-This is the forgetting that the other methods set out to reduce, and the skeleton that they repeat:
-a diff against this file shows a method and nothing else.
+Only a LoRA (low-rank adaptation) adapter is trained: each chosen weight W stays frozen, and the
+layer computes with W + B·A, where A and B are small. One adapter learns all the tasks, so a new
+task overwrites the old ones. This is the forgetting that the other methods try to reduce.
 
-"Seq-Train" in the I-LoRA paper. LoRA is by Hu et al. (2021).
+Every other script repeats this one, so a diff against it shows that method and nothing else. The
+I-LoRA paper calls it "Seq-Train". LoRA is by Hu et al. (2021).
 
-    torchrun baselines/seq.py
-    torchrun --nproc-per-node 2 baselines/seq.py --data DIR --tasks A B C --out RUN
+    torchrun baselines/seq.py  # a demo, on small generated tasks
+    torchrun baselines/seq.py --model NAME --data DIR --tasks A B C --out RUN
 """
 
 import argparse
@@ -36,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     args = parse_flags(argv)
     tasks = data_prep.read_tasks(args)
     run = eval.open_run(args, tasks)
-    if run.results:
+    if run.results:  # this run has already finished
         return eval.report(run)
     tokenizer = causal_lm.load_tokenizer(args)
     tasks = data_prep.tokenize(tasks, tokenizer, args)
@@ -46,8 +48,8 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     targets = causal_lm.lora_targets(model, args.lora_targets)
     lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **targets)
     model = causal_lm.make_trainable(model, lora)
-    theta, grad = causal_lm.flatten_trainable(model.parameters())
-    state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
+    theta, grad = causal_lm.flatten_trainable(model.parameters())  # θ and ∇θ, as flat vectors
+    state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
 
     def cross_entropy(batch: Sequence[data_prep.Example]) -> torch.Tensor:
         return answer_loss(model, batch)
@@ -56,8 +58,8 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     backward = causal_lm.backward_into(grad, model, args)
     predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
-    eval.score_stage(run, 0, tasks, predict)
-    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)
+    eval.score_stage(run, 0, tasks, predict)  # the scores before any training
+    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # only for plain documents
 
     for t, task in list(enumerate(tasks))[run.first_task :]:
         pool = task.train
@@ -71,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             grad.zero_()
             loss = backward(cross_entropy, examples, answer_count(examples))
 
-            dist.all_reduce(grad)
+            dist.all_reduce(grad)  # sum the gradients of all processes
             grad_norm = clip_grad_norm_(theta, 1.0)
             optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
             optimizer.step()

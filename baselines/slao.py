@@ -1,13 +1,15 @@
-"""SLAO: one LoRA that starts each task with orthonormal rows in A, and merges its B over time.
+"""SLAO: keep one LoRA adapter, and merge each new task into it by averaging.
 
-A task starts from the last task's B, and from an orthonormal basis of the last A's rows. The scored
-pair has the newest A, and a running average of the Bs in which task i has the weight 1/√i.
+LoRA adds B·A·x to a layer's output, and trains only the small matrices A and B. Each task starts
+from the last task's B, and from the last A with its rows made orthonormal. The adapter that is
+scored has the newest A, and a running average of the Bs, which task i enters with the weight 1/√i.
+No example is kept, and the adapter does not grow.
 
-Qiao and Mahdavi (2025), "Merge before Forget: A Single LoRA Continual Learning via Continual
-Merging". No example is kept, and the adapter does not grow.
+The paper is Qiao and Mahdavi (2025), "Merge before Forget: A Single LoRA Continual Learning via
+Continual Merging".
 
-    torchrun baselines/slao.py
-    torchrun --nproc-per-node 2 baselines/slao.py --data DIR --tasks A B C --out RUN
+    torchrun baselines/slao.py  # a demo, on small generated tasks
+    torchrun baselines/slao.py --model NAME --data DIR --tasks A B C --out RUN
 """
 
 import argparse
@@ -38,17 +40,17 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _orthonormalize(A: torch.Tensor) -> None:
-    """A ← Qᵀ, where Aᵀ = Q·R. The signs that make R's diagonal positive make Q unique."""
+    """Make A's rows orthonormal, in place: A ← Qᵀ, where Aᵀ = Q·R is the QR decomposition."""
     Q, R = torch.linalg.qr(A.T.cpu())
-    rows = torch.where(R.diagonal() < 0, -Q, Q).T
-    A[: len(rows)].copy_(rows)  # a rank above the layer's width leaves some rows over
+    rows = torch.where(R.diagonal() < 0, -Q, Q).T  # fixing the signs makes Q unique
+    A[: len(rows)].copy_(rows)  # if the rank exceeds the layer's width, the other rows stay
 
 
 def main(argv: Sequence[str] | None = None) -> eval.Results:
     args = parse_flags(argv)
     tasks = data_prep.read_tasks(args)
     run = eval.open_run(args, tasks)
-    if run.results:
+    if run.results:  # this run has already finished
         return eval.report(run)
     tokenizer = causal_lm.load_tokenizer(args)
     tasks = data_prep.tokenize(tasks, tokenizer, args)
@@ -58,9 +60,9 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     targets = causal_lm.lora_targets(model, args.lora_targets)
     lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **targets)
     model = causal_lm.make_trainable(model, lora)
-    theta, grad = causal_lm.flatten_trainable(model.parameters())
-    state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
-    state["merged"] = merged = theta.clone()
+    theta, grad = causal_lm.flatten_trainable(model.parameters())  # θ and ∇θ, as flat vectors
+    state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
+    state["merged"] = merged = theta.clone()  # the running average; only its Bs are used
     As = [A.weight.data for A in causal_lm.lora_matrices(model).values()]
 
     def cross_entropy(batch: Sequence[data_prep.Example]) -> torch.Tensor:
@@ -70,8 +72,8 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     backward = causal_lm.backward_into(grad, model, args)
     predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
-    eval.score_stage(run, 0, tasks, predict)
-    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)
+    eval.score_stage(run, 0, tasks, predict)  # the scores before any training
+    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # only for plain documents
 
     for t, task in list(enumerate(tasks))[run.first_task :]:
         pool = task.train
@@ -88,14 +90,14 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             grad.zero_()
             loss = backward(cross_entropy, examples, answer_count(examples))
 
-            dist.all_reduce(grad)
+            dist.all_reduce(grad)  # sum the gradients of all processes
             grad_norm = clip_grad_norm_(theta, 1.0)
             optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
             optimizer.step()
 
             eval.end_step(run, loss=loss, tokens=token_count(examples), grad_norm=grad_norm, lr=lr)
 
-        merged.lerp_(theta, 1 / math.sqrt(t + 1))  # B̄ += (B − B̄) / √i
+        merged.lerp_(theta, 1 / math.sqrt(t + 1))  # average += (B − average) / √i
         newest = [A.clone() for A in As]
         with weights_swapped(theta, merged):
             for A, weights in zip(As, newest, strict=True):  # A is not averaged

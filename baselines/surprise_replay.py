@@ -1,13 +1,15 @@
-"""Surprise replay: remember the examples of highest loss, and score an average of the weights.
+"""Surprise replay: replay the old examples that had the highest loss, and average the weights.
 
-Before a task is learned, the model's loss on each of its examples decides which join the memory.
-Training is that of er.py. A slow learner averages the weights, as in I-LoRA, but pulls on nothing.
+Before a task is learned, its examples with the highest loss (the most "surprising") are picked for
+the replay buffer. Later tasks train on their own data mixed with that buffer, as in er.py. The
+model that is scored is a "slow learner", an exponential moving average (EMA) of the trained
+weights. Unlike in ilora.py, it has no part in the loss.
 
-After Hazard et al. (2025), "SuRe: Surprise-Driven Prioritised Replay for Continual LLM Learning".
-Surprise here is the mean loss of the answer's tokens, where theirs is that of a sequence.
+It follows Hazard et al. (2025), "SuRe: Surprise-Driven Prioritised Replay for Continual LLM
+Learning". Here surprise is the mean loss of the answer's tokens, and theirs is a whole sequence's.
 
-    torchrun baselines/surprise_replay.py
-    torchrun --nproc-per-node 2 baselines/surprise_replay.py --data DIR --tasks A B C --out RUN
+    torchrun baselines/surprise_replay.py  # a demo, on small generated tasks
+    torchrun baselines/surprise_replay.py --model NAME --data DIR --tasks A B C --out RUN
 """
 
 import argparse
@@ -33,9 +35,10 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         shared.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
     add("--memory-fraction", type=bounded(float, 0, 1), help=data_prep.MEMORY_HELP)
-    balanced = "rank the examples of each answer apart, so that every label is kept"
-    add("--balanced-memory", action=argparse.BooleanOptionalAction, default=True, help=balanced)
-    add("--beta", type=bounded(float, 0, 1), default=0.9, help="the slow learner's inertia")
+    about = "fill the replay buffer evenly over the distinct answers, so that no label is lost"
+    add("--balanced-memory", action=argparse.BooleanOptionalAction, default=True, help=about)
+    about = "fraction of its own weights that the slow learner keeps at each update"
+    add("--beta", type=bounded(float, 0, 1), default=0.9, help=about)
     paper = {"memory_fraction": 0.1}
     return eval.parse_flags(parser, "surprise_replay", argv, paper)
 
@@ -48,7 +51,7 @@ def _mean_losses(model: causal_lm.Model, batch: Sequence[Example]) -> list[torch
 def most_surprising(
     model: causal_lm.Model, examples: Sequence[Example], count: int, max_tokens: int, balanced: bool
 ) -> torch.Tensor:
-    """The places of the `count` examples with the highest mean loss, in the file's order."""
+    """Return the indices of the `count` examples of highest mean loss, in the file's order."""
     surprise = causal_lm.map_examples(model, _mean_losses, examples, max_tokens, "surprise")
     ranked = torch.stack(surprise).argsort(descending=True, stable=True)
     if balanced:  # the most surprising example of each answer, then the second, and so on
@@ -65,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     args = parse_flags(argv)
     tasks = data_prep.read_tasks(args)
     run = eval.open_run(args, tasks)
-    if run.results:
+    if run.results:  # this run has already finished
         return eval.report(run)
     data_prep.warn_if_nothing_to_replay(tasks, args.memory_fraction)
     tokenizer = causal_lm.load_tokenizer(args)
@@ -76,8 +79,8 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     targets = causal_lm.lora_targets(model, args.lora_targets)
     lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **targets)
     model = causal_lm.make_trainable(model, lora)
-    theta, grad = causal_lm.flatten_trainable(model.parameters())
-    state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
+    theta, grad = causal_lm.flatten_trainable(model.parameters())  # θ and ∇θ, as flat vectors
+    state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
     state["slow"] = slow = theta.clone()
     state["k"] = k = torch.tensor(0)  # steps so far, over all tasks
     state |= {f"kept {task.name}": torch.zeros(0, dtype=torch.long) for task in tasks}
@@ -86,6 +89,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
         return answer_loss(model, batch)
 
     def loss_as_scored(batch: Sequence[data_prep.Example]) -> torch.Tensor:
+        """The validation loss, which is taken on the learner that will be scored."""
         with weights_swapped(theta, slow):
             return answer_loss(model, batch)
 
@@ -93,12 +97,12 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     backward = causal_lm.backward_into(grad, model, args)
     predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
-    eval.score_stage(run, 0, tasks, predict)
-    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)
+    eval.score_stage(run, 0, tasks, predict)  # the scores before any training
+    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # only for plain documents
 
     for t, task in list(enumerate(tasks))[run.first_task :]:
-        eval.restore_weights(run, state)  # what the replay buffer keeps is among them
-        count = len(draw_fraction(task.train, args.memory_fraction, ()))
+        eval.restore_weights(run, state)  # a resumed run needs the kept indices just below
+        count = len(draw_fraction(task.train, args.memory_fraction, ()))  # as many as er.py keeps
         if len(state[f"kept {task.name}"]) < count:
             kept = most_surprising(model, task.train, count, max_tokens, args.balanced_memory)
             state[f"kept {task.name}"] = kept
@@ -114,13 +118,14 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             grad.zero_()
             loss = backward(cross_entropy, examples, answer_count(examples))
 
-            dist.all_reduce(grad)
+            dist.all_reduce(grad)  # sum the gradients of all processes
             grad_norm = clip_grad_norm_(theta, 1.0)
             optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
             optimizer.step()
 
             k += 1
-            beta = min(1 - 1 / int(k), args.beta)  # early on, a plain mean
+            # At first this is a plain mean, so that the untrained start has no weight in it.
+            beta = min(1 - 1 / int(k), args.beta)
             slow.lerp_(theta, 1 - beta)
 
             eval.end_step(run, loss=loss, tokens=token_count(examples), grad_norm=grad_norm, lr=lr)

@@ -1,12 +1,11 @@
-"""Zero-shot inference: score the base model on every task, with no training.
+"""Zero-shot inference: score the pretrained model on every task, with no training.
 
-The score matrix has one row, and Acc is its mean. The training flags are taken and have no effect,
-so one command line serves every script.
+This shows what the model can do before any method changes it. The score matrix has one row, and the
+average accuracy (Acc) is its mean. The training flags are accepted and ignored, so that one command
+line works for every script. The I-LoRA paper calls this "ZSI".
 
-"ZSI" in the I-LoRA paper.
-
-    torchrun baselines/zero_shot.py
-    torchrun --nproc-per-node 2 baselines/zero_shot.py --data DIR --tasks A B C --out RUN
+    torchrun baselines/zero_shot.py  # a demo, on small generated tasks
+    torchrun baselines/zero_shot.py --model NAME --data DIR --tasks A B C --out RUN
 """
 
 import argparse
@@ -22,7 +21,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     for shared in (data_prep, causal_lm, eval):
         shared.add_flags(parser)
     args = eval.parse_flags(parser, "zero_shot", argv)
-    args.skip_untrained = False  # or nothing would be scored
+    args.skip_untrained = False  # no task is ever trained, so nothing would be scored
     return args
 
 
@@ -30,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     args = parse_flags(argv)
     tasks = data_prep.read_tasks(args)
     run = eval.open_run(args, tasks)
-    if run.results:
+    if run.results:  # this run has already finished
         return eval.report(run)
     tokenizer = causal_lm.load_tokenizer(args)
     tasks = data_prep.tokenize(tasks, tokenizer, args)
@@ -38,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
 
     predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
-    eval.score_stage(run, 0, tasks, predict)
+    eval.score_stage(run, 0, tasks, predict)  # the scores before any training
 
     return eval.finish(run, tasks, [])
 

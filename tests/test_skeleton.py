@@ -93,7 +93,7 @@ def test_a_changed_line_is_noticed(old, new):
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_a_script_stands_on_the_front_doors_and_the_backward_helper(name):
+def test_a_script_uses_only_the_public_modules_and_their_backward(name):
     nodes = list(ast.walk(ast.parse(source(name))))
     modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     modules += [alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names]
@@ -103,5 +103,6 @@ def test_a_script_stands_on_the_front_doors_and_the_backward_helper(name):
     assert "encoder_decoder" not in source(name)
 
 
-def test_ilora_fits_in_160_lines():
-    assert len(source("ilora").splitlines()) <= 160
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_script_fits_in_170_lines(name):
+    assert len(source(name).splitlines()) <= 170
