@@ -234,7 +234,7 @@ def load_base_model(args: argparse.Namespace, tasks: Sequence[Task], soft_tokens
     elif args.lora_rank == 0:
         choose(vars(args), lr=defaults.full_rate(model))
     else:
-        choose(vars(args), lr=defaults.lora_rate(model, "all-linear" in targets))
+        choose(vars(args), lr=defaults.lora_rate(model, targets))
     return model
 
 

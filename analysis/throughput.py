@@ -50,16 +50,23 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         shared.add_flags(parser)
     add = parser.add_argument_group("benchmark").add_argument
     count, parts = bounded(int, 1), ["training", "decoding", "run"]
-    add("--data", nargs="+", metavar="DIR", help="data folders (default: the generated demo)")
-    add("--measure", nargs="+", choices=parts, help="(default: all that the other flags allow)")
-    add("--steps", type=count, default=3, help="timed batches a task")
-    add("--stock-rows", type=count, default=8, help="examples a stock micro-batch in training")
-    add("--trl-rows", type=count, help="also time TRL's SFTTrainer, at that many a micro-batch")
-    add("--trl-padding-free", action="store_true", help="with that setting of it")
+    about = "folders of tasks to time (default: the generated demo stream)"
+    add("--data", nargs="+", metavar="DIR", help=about)
+    about = "what to time: training steps, decoding, or a whole run (default: all that is possible)"
+    add("--measure", nargs="+", choices=parts, help=about)
+    add("--steps", type=count, default=3, help="how many batches of each task are timed")
+    about = "how many examples plain PEFT takes in one forward pass"
+    add("--stock-rows", type=count, default=8, help=about)
+    about = "also time TRL's SFTTrainer, with this many examples in one pass (default: it is not)"
+    add("--trl-rows", type=count, metavar="N", help=about)
+    add("--trl-padding-free", action="store_true", help="run TRL with its padding_free setting")
     add("--liger", action="store_true", help="also time Liger's kernels, on a Llama on a GPU")
-    add("--random-weights", choices=workloads.SHAPES, help="that shape, on the paper's lengths")
-    add("--captions", nargs="+", type=Path, metavar="FILE", help="time BERT on these instead")
-    add("--out", type=Path, metavar="DIR", help="write throughput.json there")
+    about = "time a model of this shape with random weights and random tokens (default: --model)"
+    add("--random-weights", choices=workloads.SHAPES, help=about)
+    about = "time BERT's training on the captions in these files instead (default: none)"
+    add("--captions", nargs="+", type=Path, metavar="FILE", help=about)
+    about = "the folder to write throughput.json into (default: the results are only printed)"
+    add("--out", type=Path, metavar="DIR", help=about)
     flags, typed = parser.parse_flags(argv)
     flags |= DEMO | {"batch_size": 16, "max_answer_tokens": 128}
     if flags["captions"]:

@@ -80,7 +80,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     tokenizer = causal_lm.load_tokenizer(args)
     tasks = data_prep.tokenize(tasks, tokenizer, args, soft_tokens=args.top * args.prompt_length)
     model = causal_lm.load_base_model(args, tasks, soft_tokens=args.top * args.prompt_length)
-    eval.choose(args, lora_lr_ratio=causal_lm.lora_rate(model) / (args.lr or 1))
+    eval.choose(args, lora_lr_ratio=causal_lm.lora_rate(model, args.lora_targets) / (args.lr or 1))
 
     torch.manual_seed(args.seed)
     if args.with_lora:

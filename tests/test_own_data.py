@@ -225,3 +225,9 @@ def test_a_folder_beside_the_files_hides_none_of_them(tmp_path, capsys):
     assert tasks() == ["march"]
     write_chats(tmp_path / "archive/train.jsonl", "old")
     assert tasks() == ["archive"] and "march.jsonl is not read" in capsys.readouterr().err
+
+
+def test_an_adapter_on_all_layers_goes_on_at_their_rate(march):
+    args = parse("--model", march.parent / "model", "--init-adapter", march / "adapters/1-march")
+    causal_lm.load_base_model(args, [])
+    assert args.lr == config(march)["lr"] == 1e-3

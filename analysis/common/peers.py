@@ -214,7 +214,7 @@ def stock_run(rows: int, argv: list[str]) -> None:
     tasks = data_prep.tokenize(data_prep.read_tasks(args), tokenizer, args)
     base = read_weights(args.model, args.revision, args.dtype, device_map=device())
     if args.lr is None:
-        args.lr = causal_lm.lora_rate(base, "all-linear" in (args.lora_targets or []))
+        args.lr = causal_lm.lora_rate(base, args.lora_targets)
     torch.manual_seed(args.seed)
     lora = LoraConfig(
         r=args.lora_rank,

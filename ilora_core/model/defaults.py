@@ -2,14 +2,17 @@
 
 from pathlib import Path
 
+from collections.abc import Sequence
+
 import torch
+from peft import PeftModel
 
 from ilora_core.model.checks import is_trained_token
 from ilora_core.model.loading import load_outline, read_head
 from ilora_core.model.memory import device_memory, longest_that_fits
 from ilora_core.model.setup import Setup
 from ilora_core.model.tokenizer import load_config, load_tokenizer
-from ilora_core.model.weights import Model, vocabulary_size
+from ilora_core.model.weights import Model, all_layers, vocabulary_size
 
 
 def is_chat_model(name: str, revision: str | None, adapter: str | Path | None = None) -> bool:
@@ -39,12 +42,16 @@ def longest_example(setup: Setup) -> int:
     return min(context_length(setup.name, setup.revision), max(fitting, 1024))
 
 
-def lora_rate(model: Model, is_on_all_layers: bool = False) -> float:
+def lora_rate(model: Model, targets: Sequence[str] | None = None) -> float:
     """A wider model takes a lower rate: 2e-3 for SmolLM2-135M, and 1e-4 for a 7B model.
 
     LoRA on all linear layers moves a model faster, and takes 1e-3 at most.
     """
     width = model.config.get_text_config().hidden_size
+    is_on_all_layers = "all-linear" in (targets or [])
+    if isinstance(model, PeftModel):  # an --init-adapter, which may reach beyond attention's four
+        adapted = [name for name, _ in model.named_modules() if name.endswith(".lora_A")]
+        is_on_all_layers = len(adapted) > 4 * len(all_layers(model))
     highest = 1e-3 if is_on_all_layers else 2e-3
     return _rounded(min(highest, 2e-3 * (576 / width) ** 1.5))
 

@@ -1,4 +1,4 @@
-"""The padded path: stock Transformers calls, for encoder-decoders and all that packing refuses."""
+"""The padded path: plain Transformers calls, for encoder-decoders and all that cannot be packed."""
 
 import math
 from collections.abc import Sequence

@@ -120,7 +120,10 @@ class _Writer:
         config = self.model.config.get_text_config()
         positions = getattr(config, "max_position_embeddings", None) or 2**20
         if self.limit >= positions / 2:
-            raise InputError(f"the model has {positions} positions; lower --sample-tokens")
+            fix = "lower --sample-tokens, or pass --own-samples 0"
+            raise InputError(
+                f"the model's {positions} positions are too few for its samples; {fix}"
+            )
         return positions - self.limit
 
     def go_on(self, starts: Sequence[Sequence[int]], temperature: float) -> list[list[int]]:
