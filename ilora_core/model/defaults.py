@@ -1,8 +1,7 @@
 """The defaults that depend on the model: its chat template, its longest example and its rates."""
 
-from pathlib import Path
-
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from peft import PeftModel
