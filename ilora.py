@@ -10,8 +10,9 @@ the new. On replayed examples, a mean squared error (MSE) pulls the fast learner
 towards the slow learner's. docs/walkthrough.md explains each step.
 
 The paper is "Analyzing and Reducing Catastrophic Forgetting in Parameter Efficient Tuning" (2024),
-and "line N" in a comment refers to its Algorithm 1. This script adds one term: a KL divergence (a
-distance between predictions) keeps the model's answers to its --own-samples as they were at first.
+and "line N" in a comment refers to its Algorithm 1. This script adds one term to the loss. Before
+training, the model writes questions and answers them (--own-samples). A KL divergence, which is a
+distance between predictions, then keeps its answers to those as they were.
 """
 
 import argparse
@@ -53,6 +54,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     about = "steps between updates of the slow learner"
     add("--slow-every", type=bounded(int, 1), default=1, help=about)
     add("--learner", choices=["slow", "fast"], default="slow", help="which learner is scored")
+    # These take the place of the defaults above under --preset paper.
     paper = {"memory_fraction": 0.1, "gamma": 1.0, "beta": 0.25, "slow_every": 1, "learner": "slow"}
     return eval.parse_flags(parser, "ilora", argv, paper)
 
@@ -77,14 +79,14 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     tasks = data_prep.tokenize(tasks, tokenizer, args)
     data_prep.require_within_each_task("--slow-every", args.slow_every, tasks, args.batch_size)
     model = causal_lm.load_base_model(args, tasks)
-    # A chat model has much to forget, and a single task has no replay buffer to protect it.
+    # The default of --own-samples. A chat model has much to lose, and one task has no replay.
     eval.choose(args, own_samples=128 if args.chat_template or len(tasks) == 1 else 0)
 
     torch.manual_seed(args.seed)
     targets = causal_lm.lora_targets(model, args.lora_targets)
     lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **targets)
     model = causal_lm.make_trainable(model, lora)
-    theta, grad = causal_lm.flatten_trainable(model.parameters())  # θ and ∇θ, as flat vectors
+    theta, grad = causal_lm.flatten_trainable(model.parameters())  # the layers are views of θ
     state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
     state["slow"] = slow = theta.clone()  # the slow learner θ^l; theta is the fast learner θ^w
     state["k"] = k = torch.tensor(0)  # steps so far, over all tasks
@@ -118,7 +120,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
     eval.score_stage(run, 0, tasks, predict)  # the scores before any training
-    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # only for plain documents
+    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # see --questions
     samples = causal_lm.samples_by_task(model, tokenizer, tasks, args)
 
     for t, task in list(enumerate(tasks))[run.first_task :]:  # lines 2 and 3: each task, each step
@@ -136,6 +138,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             own = draw(samples[t], recall_size, (args.seed, "own", t, step))
 
             grad.zero_()  # lines 6, 10 and 12: L = cross-entropy + γ·MSE. The KL is added to it.
+            # Each call adds to `grad`, for a loss summed over tokens and divided by their count.
             loss = backward(cross_entropy, examples, answer_count(examples))
             mse = backward(hidden_state_mse, recalled, token_count(recalled), weight=args.gamma)
             kl = backward(divergence, own, answer_count(own), weight=args.kl_weight)

@@ -55,14 +55,14 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     tokenizer = causal_lm.load_tokenizer(args)
     tasks = data_prep.tokenize(tasks, tokenizer, args)
     model = causal_lm.load_base_model(args, tasks)
-    # A chat model has much to forget, and a single task has no replay buffer to protect it.
+    # The default of --own-samples. A chat model has much to lose, and one task has no replay.
     eval.choose(args, own_samples=128 if args.chat_template or len(tasks) == 1 else 0)
 
     torch.manual_seed(args.seed)
     targets = causal_lm.lora_targets(model, args.lora_targets)
     lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **targets)
     model = causal_lm.make_trainable(model, lora)
-    theta, grad = causal_lm.flatten_trainable(model.parameters())  # θ and ∇θ, as flat vectors
+    theta, grad = causal_lm.flatten_trainable(model.parameters())  # the layers are views of θ
     state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
     recall_size = max(args.batch_size // 4, 1)
     keep = data_prep.draw_balanced if args.balanced_memory else draw_fraction
@@ -82,7 +82,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
     eval.score_stage(run, 0, tasks, predict)  # the scores before any training
-    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # only for plain documents
+    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # see --questions
     samples = causal_lm.samples_by_task(model, tokenizer, tasks, args)
 
     for t, task in list(enumerate(tasks))[run.first_task :]:
