@@ -1,1 +1,4 @@
-"""The BERT forgetting study. Each file beside this one is a command; common/ is what they share."""
+"""The study of what BERT forgets when it is trained on image captions.
+
+Each file in this folder is a command, and common/ holds the code that they share.
+"""

@@ -1,12 +1,14 @@
-"""BLiMP: does a masked language model prefer a grammatical sentence to its ungrammatical twin?
+"""Test BERT's grammar on BLiMP: does it prefer a correct sentence to a nearly equal wrong one?
 
-The sentence of higher pseudo-log-likelihood wins: each token is masked in turn, and its
-log-probability is summed. The score is the mean over the paradigms, of which BLiMP has 67.
+    torchrun bert_forgetting/blimp.py --data blimp --max-test 100 --out RUN
 
-Warstadt et al. (2020), "BLiMP: The Benchmark of Linguistic Minimal Pairs for English".
+To rate a sentence, the script masks each token in turn and adds up the log-probabilities that the
+model gives to those tokens. The sum is called the pseudo-log-likelihood. BLiMP's pairs of sentences
+come in 67 groups, called paradigms, and each group tests one rule of grammar. The score is the
+percentage of pairs where the correct sentence rates higher, as a mean over the paradigms.
 
-    torchrun bert_forgetting/blimp.py --data DIR --out RUN
-    torchrun bert_forgetting/blimp.py --model MLM_RUN --data DIR --max-test 100 --out RUN
+The data is from Warstadt et al. (2020), "BLiMP: The Benchmark of Linguistic Minimal Pairs for
+English".
 """
 
 import argparse
@@ -25,10 +27,28 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = data_prep.FlagParser(__doc__)
     encoder.add_flags(parser)
     add = parser.add_argument
-    add("--data", metavar="DIR", help="with a .jsonl file for each paradigm")
-    add("--max-test", type=bounded(int, 1), help="pairs per paradigm (default: all)")
-    add("--data-seed", type=bounded(int, 0), default=0, help="picks that sample")
-    add("--out", metavar="DIR", help="the run folder (default: one under runs/)")
+    add(
+        "--data",
+        metavar="DIR",
+        help="BLiMP's folder, with a .jsonl file for each paradigm, as `data_prep.py download "
+        "blimp` makes it (required)",
+    )
+    add(
+        "--max-test",
+        type=bounded(int, 1),
+        help="score at most this many pairs of each paradigm (default: all)",
+    )
+    add(
+        "--data-seed",
+        type=bounded(int, 0),
+        default=0,
+        help="the random seed that picks the sample of --max-test",
+    )
+    add(
+        "--out",
+        metavar="DIR",
+        help="the folder to write the results to (default: a new one under runs/)",
+    )
     args = encoder.resolve_flags(parser, "blimp", argv)
     if not args.data:
         raise InputError("--data is missing: give the folder from `data_prep.py download blimp`")

@@ -1,11 +1,13 @@
-"""The control: mlm.py's steps and tokens, spent on general text in place of captions.
+"""Train BERT as much as mlm.py does, but on general text in place of image captions.
 
-Any further training moves a model. What mlm.py loses beyond this run is the captions' doing. Each
-step draws general texts until it has as many tokens as the captions of mlm.py's step, or up to two
-fewer. It keeps its last weights, with --steps too.
+    torchrun bert_forgetting/control.py --captions captions.json --general wiki.txt --out RUN
 
-    torchrun bert_forgetting/control.py
-    torchrun bert_forgetting/control.py --captions FILE... --general FILE... --out RUN
+This is the study's control experiment. Any further training changes a model, so only what mlm.py
+loses beyond this run can be blamed on the captions. The captions only set the size of each step: it
+takes general texts until it has as many tokens as mlm.py's batch, or up to two fewer. The script
+always saves its last weights, even with --steps.
+
+With no flags, it trains on generated text. docs/bert.md has the results.
 """
 
 import argparse
@@ -35,7 +37,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
 def general_batch(
     tokenizer: encoder.Tokenizer, max_tokens: int, general: corpus.Corpus, budget: int, seed: Seed
 ) -> list[Tokens]:
-    """Masked general texts of `budget` tokens in all. The last one is cut to fit."""
+    """Draw and mask general texts until they have `budget` tokens. The last is cut to fit."""
     batch: list[Tokens] = []
     while (room := budget - token_count(batch)) > 2:  # [CLS] and [SEP] take two
         own_seed = (*seed, len(batch))
@@ -56,8 +58,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     model = encoder.load_model(args)
 
     torch.manual_seed(args.seed)
+    # theta holds all trainable weights as one vector, and grad holds their gradients.
     theta, grad = training.flatten_trainable(model.parameters())
-    state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
+    state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
     learner = theta  # the weights that are scored and saved
     caption_count = args.batch_size
     steps = corpus.step_count(args, corpora["captions"], caption_count)
@@ -78,7 +81,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         encoder.start_dropout(model, args.seed, step)
         loss = backward(cross_entropy, examples, target_count(examples))
 
-        dist.all_reduce(grad)
+        dist.all_reduce(grad)  # sums the gradients of all processes
         grad_norm = clip_grad_norm_(theta, 1.0)
         optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
         optimizer.step()

@@ -1,12 +1,11 @@
-"""GLUE: fine-tune a copy of an encoder on each task, and score its development set.
+"""Fine-tune a copy of BERT on each task of the GLUE benchmark, and print its scores.
 
-Reads the official folders (CoLA/, SST-2/, ..., diagnostic/). Where a test set is there, it also
-writes the leaderboard's file. AX, the diagnostic set, is scored by the MNLI model.
+    torchrun bert_forgetting/glue.py --data glue_data --tasks MRPC STS-B --out RUN
 
-Wang et al. (2018), "GLUE: A Multi-Task Benchmark and Analysis Platform".
-
-    torchrun bert_forgetting/glue.py --data DIR --tasks MRPC STS-B --out RUN
-    torchrun bert_forgetting/glue.py --model MLM_RUN --data DIR --out RUN
+GLUE (Wang et al., 2018) has nine tasks of classifying or rating sentences. To score a model that
+was trained on captions, pass its run folder as --model. Scores are on the development sets, and
+predictions on any test sets are written as files for the leaderboard. The task AX has no training
+set, and is scored by the model that was fine-tuned on MNLI.
 """
 
 import math
@@ -25,7 +24,7 @@ from data_prep import InputError, say
 
 
 class Layout(NamedTuple):
-    texts: tuple[str, ...]  # column names
+    texts: tuple[str, ...]  # the names of the columns that hold the input
     label: str
     classes: tuple[str, ...]  # in the order of Hugging Face's label numbers; none for regression
     metrics: tuple[Callable[[Any, Any], float], ...]
@@ -49,7 +48,7 @@ TASKS = [*LAYOUTS, "AX"]
 
 
 def _is_requoted(path: Path, cells: list[str]) -> bool:
-    """Whether a spreadsheet or pandas saved the file, which GLUE's own writer did not quote."""
+    """Tell whether a spreadsheet or pandas has added quotes, which GLUE's own files do not use."""
     with_quotes = [cell for cell in cells if '"' in cell]
     quoted = [cell for cell in with_quotes if is_quoted(cell)]
     doubled = [cell for cell in quoted if '""' in cell[1:-1]]
@@ -65,7 +64,7 @@ def _is_requoted(path: Path, cells: list[str]) -> bool:
 def read_items(
     path: Path, layout: Layout, labelled: bool = True, encoding: str | None = None
 ) -> list[Item]:
-    """The rows of a GLUE file. It is split at tabs alone: a stray quote there is plain text."""
+    """Read the rows of a GLUE file. Only tabs separate cells, so a stray quote is plain text."""
     lines = enumerate(data_prep.read_text(path, encoding).split("\n"), 1)
     rows = [(n, line.split("\t")) for n, line in lines if line.strip()]
     plain = unquoted if _is_requoted(path, [cell for _, row in rows for cell in row]) else str
@@ -93,7 +92,7 @@ def read_items(
 
 
 def parse_label(text: str, layout: Layout, place: str) -> float:
-    """A class by its name or its number, or a similarity from 0 to 5."""
+    """Read a label: a class's name or number, or for STS-B a similarity from 0 to 5."""
     text = text.strip().lower()
     if text in layout.classes:
         return layout.classes.index(text)
@@ -140,7 +139,7 @@ def read_task(data: Path, name: str, encoding: str | None = None) -> Task:
 
 
 def diagnostic_splits(folder: Path, encoding: str | None) -> Iterator[Split]:
-    """AX's labels are in the full file alone. The leaderboard numbers the rows of the plain one."""
+    """Read AX. Only the full file has labels, but the leaderboard wants the plain file's rows."""
     read = partial(read_items, encoding=encoding)
     items = []
     if (path := stored_as(folder / "diagnostic-full.tsv")).exists():

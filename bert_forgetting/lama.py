@@ -1,12 +1,12 @@
-"""LAMA: does a masked language model know facts, such as "Dante was born in [MASK]"?
+"""Test BERT's knowledge of facts on LAMA, with sentences such as "Dante was born in [MASK]".
 
-Each fact of T-REx goes into its relation's template with the object masked, and the answer is the
-likeliest word of LAMA's common vocabulary. The score is the mean over the relations.
+    torchrun bert_forgetting/lama.py --data lama --max-test 100 --out RUN
 
-Petroni et al. (2019), "Language Models as Knowledge Bases?".
+The model's answer is the word that it finds likeliest at the mask, out of a list of words that
+comes with LAMA. The facts are those of LAMA's T-REx part, and are grouped by relation, such as
+"place of birth". The score is the percentage of right answers, as a mean over the relations.
 
-    torchrun bert_forgetting/lama.py --data DIR --out RUN
-    torchrun bert_forgetting/lama.py --model MLM_RUN --data DIR --max-test 100 --out RUN
+The data is from Petroni et al. (2019), "Language Models as Knowledge Bases?".
 """
 
 import argparse
@@ -28,11 +28,25 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     add(
         "--data",
         metavar="DIR",
-        help="with relations.jsonl, the facts and the common vocabulary",
+        help="LAMA's folder, with relations.jsonl, the facts and the list of words, as "
+        "`data_prep.py download lama` makes it (required)",
     )
-    add("--max-test", type=bounded(int, 1), help="facts per relation (default: all)")
-    add("--data-seed", type=bounded(int, 0), default=0, help="picks that sample")
-    add("--out", metavar="DIR", help="the run folder (default: one under runs/)")
+    add(
+        "--max-test",
+        type=bounded(int, 1),
+        help="score at most this many facts of each relation (default: all)",
+    )
+    add(
+        "--data-seed",
+        type=bounded(int, 0),
+        default=0,
+        help="the random seed that picks the sample of --max-test",
+    )
+    add(
+        "--out",
+        metavar="DIR",
+        help="the folder to write the results to (default: a new one under runs/)",
+    )
     args = encoder.resolve_flags(parser, "lama", argv)
     if not args.data:
         raise InputError("--data is missing: give the folder from `data_prep.py download lama`")

@@ -1,12 +1,13 @@
-"""Memory Colors: does a masked language model know what colour things usually are?
+"""Test whether BERT knows the usual colours of things, on the Memory Colors data set.
 
-Each object goes into each template, and the answer is the likeliest of eleven colour words at the
-mask. Text seldom states such facts and captions do, so this measures what caption training teaches.
+    torchrun bert_forgetting/memory_colors.py --data memory_colors --out RUN
 
-Norlund, Hagström and Johansson's data: a folder with memory_colors.jsonl and templates.txt.
+The script asks for each object's colour in several wordings, called templates, with the colour
+masked. The model's answer is the likeliest of eleven colour words, and the score is the percentage
+of right answers. Captions state colours more often than other text does, so this measures what the
+model gains from training on them.
 
-    torchrun bert_forgetting/memory_colors.py --data DIR --out RUN
-    torchrun bert_forgetting/memory_colors.py --model MLM_RUN --data DIR --out RUN
+The data is by Norlund, Hagström and Johansson.
 """
 
 import argparse
@@ -26,8 +27,16 @@ from ilora_core.run.folder import open_folder, release
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = data_prep.FlagParser(__doc__)
     encoder.add_flags(parser)
-    parser.add_argument("--data", metavar="DIR", help="with memory_colors.jsonl and templates.txt")
-    parser.add_argument("--out", metavar="DIR", help="the run folder (default: one under runs/)")
+    parser.add_argument(
+        "--data",
+        metavar="DIR",
+        help="the folder that holds memory_colors.jsonl and templates.txt (required)",
+    )
+    parser.add_argument(
+        "--out",
+        metavar="DIR",
+        help="the folder to write the results to (default: a new one under runs/)",
+    )
     args = encoder.resolve_flags(parser, "memory_colors", argv)
     if not args.data:
         raise InputError("--data is missing: give the folder that holds memory_colors.jsonl")
@@ -54,7 +63,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         }
         scoring.finish_probe(run, probes.color_items(questions, is_right), results)
     release(run)
-    mean = f"Memory Colors {run.results['mean']:.1f} (majority {run.results['majority']:.1f})"
+    mean = f"Memory Colors {run.results['mean']:.1f}"
+    mean += f" (always answering the commonest colour scores {run.results['majority']:.1f})"
     rows = [[template, f"{score:.1f}"] for template, score in run.results["templates"].items()]
     show(*table_lines(rows), "", mean, f"Files in {run.folder}")
 

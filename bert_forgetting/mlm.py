@@ -1,12 +1,14 @@
-"""Masked-language-model fine-tuning on image captions: all weights, and nothing to guard them.
+"""Train all of BERT's weights on image captions, with no protection against forgetting.
 
-This is the forgetting that the other mlm_ scripts set out to reduce, and the skeleton that they
-repeat. Held-out loss on general text shows it as it happens.
+    torchrun bert_forgetting/mlm.py --captions captions.json --general wiki.txt --out RUN
 
-Peng and Tayefeh (2025), "Catastrophic Forgetting in Language Models".
+The training is masked-language modelling (MLM), as in BERT's pretraining: some tokens are hidden,
+and the model predicts them. General text, such as Wikipedia, is never trained on here. A rising
+loss on it shows that the model is forgetting. Each mlm_ script is this one plus a method that
+reduces the forgetting.
 
-    torchrun bert_forgetting/mlm.py
-    torchrun bert_forgetting/mlm.py --captions FILE... --general FILE... --out RUN
+The experiment is from Peng and Tayefeh (2025), "Catastrophic Forgetting in Language Models". With
+no flags, it trains on generated text. docs/bert.md has the results.
 """
 
 import argparse
@@ -45,8 +47,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     model = encoder.load_model(args)
 
     torch.manual_seed(args.seed)
+    # theta holds all trainable weights as one vector, and grad holds their gradients.
     theta, grad = training.flatten_trainable(model.parameters())
-    state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
+    state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
     learner = theta  # the weights that are scored and saved
     caption_count = args.batch_size
     steps = corpus.step_count(args, corpora["captions"], caption_count)
@@ -65,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         encoder.start_dropout(model, args.seed, step)
         loss = backward(cross_entropy, examples, target_count(examples))
 
-        dist.all_reduce(grad)
+        dist.all_reduce(grad)  # sums the gradients of all processes
         grad_norm = clip_grad_norm_(theta, 1.0)
         optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
         optimizer.step()

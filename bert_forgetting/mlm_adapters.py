@@ -1,13 +1,16 @@
-"""Adapters: freeze the model, and train small bottlenecks after its attention and feed-forward.
+"""Train BERT on image captions through adapters: small new layers in a frozen model.
 
-Each adapter has its own layer norm and starts as the identity. The pretrained weights keep their
-bits, but the model that is scored runs with its adapters, and can still lose what it knew.
+    torchrun bert_forgetting/mlm_adapters.py --captions captions.json --general wiki.txt --out RUN
 
-Houlsby et al. (2019), "Parameter-Efficient Transfer Learning for NLP". They also train the base
-model's layer norms, which stay frozen here.
+An adapter follows each attention block and each feed-forward block. It normalises its input,
+projects it down to a few dimensions and up again, and adds the result to the input. At the start it
+adds zero. The pretrained weights never change, but the model is scored with its adapters, so it can
+still lose what it knew.
 
-    torchrun bert_forgetting/mlm_adapters.py
-    torchrun bert_forgetting/mlm_adapters.py --captions FILE... --general FILE... --out RUN
+The method is from Houlsby et al. (2019), "Parameter-Efficient Transfer Learning for NLP". They also
+train the base model's layer norms, which stay frozen here.
+
+With no flags, it trains on generated text. docs/bert.md has the results.
 """
 
 import argparse
@@ -32,7 +35,12 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     corpus.add_flags(parser, lr=3e-4)
     probes.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
-    add("--bottleneck", type=bounded(int, 1), default=64, help="an adapter's inner width")
+    add(
+        "--bottleneck",
+        type=bounded(int, 1),
+        default=64,
+        help="the number of dimensions that each adapter projects down to",
+    )
     return encoder.resolve_flags(parser, "mlm_adapters", argv)
 
 
@@ -51,8 +59,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     model.requires_grad_(False)
     for adapter in encoder.add_adapters(model, args.bottleneck):
         adapter.requires_grad_(True)
+    # theta holds all trainable weights as one vector, and grad holds their gradients.
     theta, grad = training.flatten_trainable(model.parameters())
-    state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
+    state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
     learner = theta  # the weights that are scored and saved
     caption_count = args.batch_size
     steps = corpus.step_count(args, corpora["captions"], caption_count)
@@ -71,7 +80,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         encoder.start_dropout(model, args.seed, step)
         loss = backward(cross_entropy, examples, target_count(examples))
 
-        dist.all_reduce(grad)
+        dist.all_reduce(grad)  # sums the gradients of all processes
         grad_norm = clip_grad_norm_(theta, 1.0)
         optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
         optimizer.step()

@@ -1,13 +1,14 @@
-"""Averaging along the run: train as mlm.py does, and keep the mean of the weights after every step.
+"""Train BERT on image captions as mlm.py does, but save the mean of its weights over all steps.
 
-The mean lies nearer to the pretrained weights than the last step does, and it needs no general
-text. With --beta below 1 it is an exponential moving average (EMA), like I-LoRA's slow learner.
+    torchrun bert_forgetting/mlm_averaging.py --captions captions.json --general wiki.txt --out RUN
+
+The mean is closer to the pretrained weights than the last step's weights are, so it forgets less.
+The method needs no general text: --general is only used to measure the forgetting.
 
 Peng and Tayefeh (2025), "Catastrophic Forgetting in Language Models", name "trajectory ensembling"
-as future work without defining it. This is one reading of those words.
+as future work without defining it. This script is one reading of those words.
 
-    torchrun bert_forgetting/mlm_averaging.py
-    torchrun bert_forgetting/mlm_averaging.py --captions FILE... --general FILE... --out RUN
+With no flags, it trains on generated text. docs/bert.md has the results.
 """
 
 import argparse
@@ -32,7 +33,13 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     corpus.add_flags(parser)
     probes.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
-    add("--beta", type=bounded(float, 0, 1), default=1.0, help="below 1, recent steps count more")
+    add(
+        "--beta",
+        type=bounded(float, 0, 1),
+        default=1.0,
+        help="1 gives every step the same weight in the mean. Below 1, the mean is an exponential "
+        "moving average that keeps this share of itself at each step",
+    )
     return encoder.resolve_flags(parser, "mlm_averaging", argv)
 
 
@@ -48,8 +55,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     model = encoder.load_model(args)
 
     torch.manual_seed(args.seed)
+    # theta holds all trainable weights as one vector, and grad holds their gradients.
     theta, grad = training.flatten_trainable(model.parameters())
-    state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
+    state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
     state["average"] = average = theta.clone()
     learner = average  # the weights that are scored and saved
     caption_count = args.batch_size
@@ -69,13 +77,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         encoder.start_dropout(model, args.seed, step)
         loss = backward(cross_entropy, examples, target_count(examples))
 
-        dist.all_reduce(grad)
+        dist.all_reduce(grad)  # sums the gradients of all processes
         grad_norm = clip_grad_norm_(theta, 1.0)
         optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
         optimizer.step()
 
         k = step + 1
-        beta = min(1 - 1 / k, args.beta)  # with --beta 1, a plain mean to the end
+        beta = min(1 - 1 / k, args.beta)  # 1 - 1/k gives the plain mean of k steps
         average.lerp_(theta, 1 - beta)
 
         scores = monitor.after_step(step)

@@ -1,13 +1,14 @@
-"""Elastic weight consolidation: hold each weight as firmly as it matters to general text.
+"""Train BERT on image captions, with a penalty for changing the weights that general text needs.
 
-Before training, the diagonal Fisher information F of all weights is measured on masked general
-text. Training on captions then pays (λ/2)·Σ F·(θ − θ*)², where θ* is the pretrained weights.
+    torchrun bert_forgetting/mlm_ewc.py --captions captions.json --general wiki.txt --out RUN
 
-Kirkpatrick et al. (2017), "Overcoming catastrophic forgetting in neural networks". F here is the
-empirical Fisher, from the true tokens.
+This is elastic weight consolidation (EWC). Before training, it measures each weight's importance F
+as the mean of its squared gradient on masked general text. F is known as the diagonal of the
+empirical Fisher information. Training then adds (λ/2)·Σ F·(θ − θ*)² to the loss, where θ is the
+current weights and θ* the pretrained ones.
 
-    torchrun bert_forgetting/mlm_ewc.py
-    torchrun bert_forgetting/mlm_ewc.py --captions FILE... --general FILE... --out RUN
+The method is from Kirkpatrick et al. (2017), "Overcoming catastrophic forgetting in neural
+networks". With no flags, it trains on generated text. docs/bert.md has the results.
 """
 
 import argparse
@@ -33,16 +34,30 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     corpus.add_flags(parser)
     probes.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
-    add("--ewc-weight", type=bounded(float, 0), default=100.0, help="λ, the penalty's weight")
-    add("--fisher-examples", type=bounded(int, 1), default=256, help="texts for estimating F")
+    add(
+        "--ewc-weight",
+        type=bounded(float, 0),
+        default=100.0,
+        help="λ, the strength of the penalty for changing important weights",
+    )
+    add(
+        "--fisher-examples",
+        type=bounded(int, 1),
+        default=256,
+        help="the number of general texts on which each weight's importance is measured",
+    )
     return encoder.resolve_flags(parser, "mlm_ewc", argv)
 
 
 def fisher_diagonal(model: encoder.Model, grad: Tensor, examples: Sequence[Tokens]) -> Tensor:
-    """The mean of squared per-example gradients. Within a batch, opposite ones would cancel."""
+    """Return each weight's squared gradient, as a mean over the examples.
+
+    Each example gets a backward pass of its own, since opposite gradients would cancel in a batch.
+    """
     backward = training.backward_into(grad, model, max_tokens=1)
     total = torch.zeros_like(grad)
-    by_length = sorted(examples, key=lambda example: -len(example.ids))  # so no process waits long
+    # The processes take examples of similar length at the same time, so that none waits long.
+    by_length = sorted(examples, key=lambda example: -len(example.ids))
     processes = eval.world_size()
     starts = range(0, len(examples), processes)
     for start in eval.progress("Fisher", len(starts), starts, leave=False):
@@ -66,10 +81,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     model = encoder.load_model(args)
 
     torch.manual_seed(args.seed)
+    # theta holds all trainable weights as one vector, and grad holds their gradients.
     theta, grad = training.flatten_trainable(model.parameters())
-    state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
+    state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
     learner = theta  # the weights that are scored and saved
-    anchor = theta.clone()
+    anchor = theta.clone()  # θ*, the pretrained weights
     state["fisher"] = fisher = torch.zeros_like(theta)
     if not run.checkpoint:
         texts = corpus.texts_at(corpora["general"], 0, args.fisher_examples, (args.seed, "fisher"))
@@ -91,8 +107,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         encoder.start_dropout(model, args.seed, step)
         loss = backward(cross_entropy, examples, target_count(examples))
 
-        dist.all_reduce(grad)
-        # The penalty is the same on every process, so its gradient joins after the sum.
+        dist.all_reduce(grad)  # sums the gradients of all processes
+        # The penalty is the same on every process, so its gradient is added after that sum.
         offset = theta - anchor
         pull = fisher * offset
         grad.add_(pull, alpha=args.ewc_weight)

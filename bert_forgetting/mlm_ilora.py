@@ -1,14 +1,17 @@
-"""I-LoRA for a masked language model: a fast LoRA learner, a slow one, and general text as memory.
+"""Train BERT on image captions with I-LoRA, replaying general text so that it forgets less.
 
-The fast learner trains on captions mixed with general text. The slow learner is an exponential
-moving average (EMA) of its weights. On general text, the replay buffer, the fast learner's hidden
-states are pulled towards the slow's. --rehearsal-share 0 --gamma 0 --learner fast is plain LoRA.
+    torchrun bert_forgetting/mlm_ilora.py --captions captions.json --general wiki.txt --out RUN
 
-"Analyzing and Reducing Catastrophic Forgetting in Parameter Efficient Tuning" (2024), Algorithm 1,
-as in ilora.py. The saved model has its LoRA merged into the weights.
+LoRA freezes the model, and learns a change B·A to some of its weight matrices, where B and A are
+thin matrices. I-LoRA keeps two copies of them. The fast learner trains on captions mixed with
+general text. The slow learner is an exponential moving average of the fast one, and is the one that
+is saved, merged into the model. On general text, a second loss keeps the two learners' hidden
+states close: their mean squared error (MSE). For plain LoRA, pass --rehearsal-share 0 --gamma 0
+--learner fast.
 
-    torchrun bert_forgetting/mlm_ilora.py
-    torchrun bert_forgetting/mlm_ilora.py --captions FILE... --general FILE... --out RUN
+This is Algorithm 1 of "Analyzing and Reducing Catastrophic Forgetting in Parameter Efficient
+Tuning" (2024), which docs/walkthrough.md explains. With no flags, it trains on generated text.
+docs/bert.md has the results.
 """
 
 import argparse
@@ -35,13 +38,48 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     corpus.add_flags(parser, lr=1e-3)
     probes.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
-    add("--rehearsal-share", type=bounded(float, 0, 0.9), default=0.1, help="of each batch")
-    add("--memory-batch-size", type=bounded(int, 1), help="for the MSE (default: batch size / 4)")
-    add("--gamma", type=bounded(float, 0), default=1.0, help="weight of the MSE, Eq. 4")
-    add("--beta", type=bounded(float, 0, 1), default=0.9, help="the slow learner's inertia, Eq. 3")
-    add("--learner", choices=["slow", "fast"], default="slow", help="the one that is saved")
-    add("--lora-rank", type=bounded(int, 1), default=8, help="rank r of the update B·A")
-    add("--lora-alpha", type=bounded(int, 1), default=16, help="the update is scaled by alpha / r")
+    add(
+        "--rehearsal-share",
+        type=bounded(float, 0, 0.9),
+        default=0.1,
+        help="the fraction of each batch that is general text in place of captions",
+    )
+    add(
+        "--memory-batch-size",
+        type=bounded(int, 1),
+        help="the number of general texts on which each step compares the two learners' hidden "
+        "states (default: a quarter of --batch-size)",
+    )
+    add(
+        "--gamma",
+        type=bounded(float, 0),
+        default=1.0,
+        help="the weight of the loss that keeps the two learners' hidden states close",
+    )
+    add(
+        "--beta",
+        type=bounded(float, 0, 1),
+        default=0.9,
+        help="the share of its own weights that the slow learner keeps at each step",
+    )
+    add(
+        "--learner",
+        choices=["slow", "fast"],
+        default="slow",
+        help="whether to score and save the moving average (slow) or the trained weights (fast)",
+    )
+    add(
+        "--lora-rank",
+        type=bounded(int, 1),
+        default=8,
+        help="the rank of LoRA's change B·A; a higher rank trains more weights",
+    )
+    add(
+        "--lora-alpha",
+        type=bounded(int, 1),
+        default=16,
+        help="LoRA's change B·A is multiplied by this number, divided by the rank",
+    )
     return encoder.resolve_flags(parser, "mlm_ilora", argv)
 
 
@@ -60,8 +98,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     targets = training.lora_targets(model)["target_modules"]
     lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, target_modules=targets)
     wrapper = get_peft_model(model, lora)  # puts the LoRA layers into `model` itself
+    # theta holds all trainable weights as one vector, and grad holds their gradients.
     theta, grad = training.flatten_trainable(model.parameters())
-    state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
+    state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
     state["slow"] = slow = theta.clone()  # the paper's θ^l; theta is its θ^w
     recall_size = args.memory_batch_size or max(args.batch_size // 4, 1)
     learner = slow if args.learner == "slow" else theta  # the weights that are scored and saved
@@ -71,8 +110,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     optimizer = torch.optim.Adam([theta], fused=True)
 
     def hidden_state_mse(batch: Sequence[Tokens]) -> torch.Tensor:
-        """Eq. 4: the fast learner's hidden states against the slow learner's."""
-        model.eval()  # dropout would set the two learners apart by itself
+        """Eq. 4: the squared error between the two learners' hidden states, summed over tokens."""
+        model.eval()  # with dropout, even two equal learners would differ
         with torch.no_grad(), weights_swapped(theta, slow):
             target = hidden_states(model, batch)
         return (hidden_states(model, batch) - target).square().mean(-1).sum()
@@ -92,18 +131,18 @@ def main(argv: Sequence[str] | None = None) -> None:
             texts = corpus.texts_at(corpora["general"], step, recall_size, (args.seed, "recall"))
             recalled = mask(texts, (), rate=0)
 
-        grad.zero_()  # L = CE + γ·MSE
+        grad.zero_()  # the two calls of backward add up to the loss: cross-entropy + γ·MSE
         encoder.start_dropout(model, args.seed, step)
         loss = backward(cross_entropy, examples, target_count(examples))
         mse = backward(hidden_state_mse, recalled, token_count(recalled), weight=args.gamma)
 
-        dist.all_reduce(grad)
+        dist.all_reduce(grad)  # sums the gradients of all processes
         grad_norm = clip_grad_norm_(theta, 1.0)
         optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
         optimizer.step()
 
         k = step + 1  # Eq. 3: θ^l ← β·θ^l + (1 − β)·θ^w
-        beta = min(1 - 1 / k, args.beta)  # early on, a plain mean
+        beta = min(1 - 1 / k, args.beta)  # in the first steps, the plain mean so far
         slow.lerp_(theta, 1 - beta)
 
         scores = monitor.after_step(step)

@@ -1,13 +1,12 @@
-"""Rehearsal: train on captions with a share of general text in every batch.
+"""Train BERT on image captions, with some general text mixed into every batch.
 
-The model keeps meeting the kind of text that it was pretrained on. An epoch is still one pass over
-the captions, so it has more steps than in mlm.py.
+    torchrun bert_forgetting/mlm_rehearsal.py --captions captions.json --general wiki.txt --out RUN
 
-The "brute-force retraining" of Peng and Tayefeh (2025), "Catastrophic Forgetting in Language
-Models".
+This is called rehearsal, or replay: the model keeps seeing the kind of text that it was pretrained
+on. An epoch is still one pass over the captions, so it takes more steps than in mlm.py.
 
-    torchrun bert_forgetting/mlm_rehearsal.py
-    torchrun bert_forgetting/mlm_rehearsal.py --captions FILE... --general FILE... --out RUN
+Peng and Tayefeh (2025), "Catastrophic Forgetting in Language Models", call the method "brute-force
+retraining". With no flags, it trains on generated text. docs/bert.md has the results.
 """
 
 import argparse
@@ -33,7 +32,12 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     corpus.add_flags(parser)
     probes.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
-    add("--rehearsal-share", type=bounded(float, 0, 0.9), default=0.25, help="of each batch")
+    add(
+        "--rehearsal-share",
+        type=bounded(float, 0, 0.9),
+        default=0.25,
+        help="the fraction of each batch that is general text in place of captions",
+    )
     return encoder.resolve_flags(parser, "mlm_rehearsal", argv)
 
 
@@ -49,8 +53,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     model = encoder.load_model(args)
 
     torch.manual_seed(args.seed)
+    # theta holds all trainable weights as one vector, and grad holds their gradients.
     theta, grad = training.flatten_trainable(model.parameters())
-    state = {"theta": theta}  # with the optimiser, all that a checkpoint needs
+    state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
     learner = theta  # the weights that are scored and saved
     general_count = min(math.ceil(args.rehearsal_share * args.batch_size), args.batch_size - 1)
     caption_count = args.batch_size - general_count
@@ -72,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         encoder.start_dropout(model, args.seed, step)
         loss = backward(cross_entropy, examples, target_count(examples))
 
-        dist.all_reduce(grad)
+        dist.all_reduce(grad)  # sums the gradients of all processes
         grad_norm = clip_grad_norm_(theta, 1.0)
         optimizer.param_groups[0]["lr"] = lr = learning_rate(args, step, steps)
         optimizer.step()

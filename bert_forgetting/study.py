@@ -1,14 +1,18 @@
-"""The whole BERT forgetting study: train on captions, and watch what each method learns and loses.
+"""Run the whole BERT study: train on captions by each method, and compare what each forgets.
 
-Each stage is another script of this folder, with a run folder of its own inside --out. A finished
-stage is not run again, so --methods, --tasks and --seeds can grow later. With no files it runs a
-short demo on generated text, and with --tasks but no files, generated tasks in GLUE's layout.
+    torchrun bert_forgetting/study.py --captions captions.json --general wiki.txt \\
+        --lama lama --glue glue_data --methods control mlm_ilora --out RUN
 
-Peng and Tayefeh (2025), "Catastrophic Forgetting in Language Models".
+The study scores the base model, trains it by each method, scores each result, and writes tables and
+pictures. Each of those stages is another script of this folder, and has its own folder inside
+--out. A finished stage is not run again, so you can add to --methods, --tasks and --seeds later.
 
-    torchrun bert_forgetting/study.py
-    torchrun bert_forgetting/study.py --captions FILE... --general FILE... --blimp DIR --out RUN
-    torchrun bert_forgetting/study.py --out RUN --methods control mlm_ewc --seeds 0 1 2
+With no flags, it runs a short demo on generated text. The demo's defaults are --methods
+mlm_averaging --max-captions 768 --batch-size 16 --held-out 100 --eval-every 8 --max-probe 40. With
+--tasks but no files, it fine-tunes on generated tasks too.
+
+The study follows Peng and Tayefeh (2025), "Catastrophic Forgetting in Language Models".
+docs/bert.md has the results.
 """
 
 import argparse
@@ -54,7 +58,7 @@ METHODS = {
 }
 BENCHMARKS = {"glue": glue, "superglue": superglue}
 _PROBES = {"memory_colors": memory_colors.main, "lama": lama.main, "blimp": blimp.main}
-# What the study passes on: to every training script, to one of them, and to the benchmarks.
+# The flags that the study passes on to every training script, to one of them, or to the benchmarks.
 _MODEL_FLAGS = ["micro_batch_tokens", "device", "dtype"]
 TRAINING_FLAGS = [
     "captions", "general", "general_test", "max_captions", "held_out", "max_tokens", "data_seed",
@@ -71,10 +75,11 @@ BENCHMARK_FLAGS = [
     "report",
     *_MODEL_FLAGS,
 ]
-# Generated tasks are a few steps long, which takes a higher rate than GLUE's.
+# The defaults for generated tasks. They last only a few steps, so they need a high learning rate.
 DEMO = {"max_captions": 384, "max_train": 128, "task_epochs": 2, "task_lr": 1e-4}
 _NOT_IN_THE_DEMO = ["captions", *BENCHMARKS, "tasks", "max_train", "task_epochs", "task_lr"]
-# With no files and no tasks: captions this narrow do in minutes what takes COCO's an hour.
+# The defaults with no files and no tasks. The generated captions are so alike that they cause
+# forgetting within minutes, where COCO's take an hour.
 _DEMO_DEFAULTS = {
     "methods": ["mlm_averaging"],  # rehearsal needs more varied general text than the demo has
     "max_captions": 768,
@@ -87,30 +92,118 @@ _DEMO_DEFAULTS = {
 
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = data_prep.FlagParser(__doc__)
+    add = parser.add_argument_group(
+        "study"
+    ).add_argument  # made first, so that --help lists it early
     encoder.add_flags(parser)
     corpus.add_flags(parser)
     probes.add_flags(parser)
-    add = parser.add_argument_group("study").add_argument
     count, names = bounded(int, 1), list(dict.fromkeys(glue.TASKS + superglue.TASKS))
-    add("--glue", metavar="DIR", help="GLUE's official folders")
-    add("--superglue", metavar="DIR", help="SuperGLUE's official folders")
-    add("--methods", nargs="+", type=_script_name, choices=METHODS, help="further rows beside mlm")
-    add("--tasks", nargs="+", choices=names, help="(default: all whose folder is there)")
-    add("--seeds", "--seed", nargs="+", type=bounded(int, 0), default=[0], help="of every stage")
-    add("--lr", type=bounded(float, 0), help="for caption training (default: each script's own)")
-    add("--task-epochs", type=count, help="for the benchmarks (default: each task's own)")
-    add("--task-lr", type=bounded(float, 0), help="for the benchmarks (default: 2e-5)")
-    add("--max-train", type=count, help="training questions per task (default: all)")
-    add("--max-test", type=count, help="per task's set, paradigm or relation (default: all)")
-    add("--max-pairs", type=count, help="per paradigm of BLiMP, in place of --max-test")
-    add("--max-facts", type=count, help="per relation of LAMA, in place of --max-test")
-    add("--rehearsal-share", type=bounded(float, 0, 0.9), help="for mlm_rehearsal")
-    add("--ewc-weight", type=bounded(float, 0), help="for mlm_ewc")
-    add("--fisher-examples", type=count, help="for mlm_ewc")
-    add("--adapters-lr", type=bounded(float, 0), help="for mlm_adapters, in place of --lr")
-    add("--ilora-lr", type=bounded(float, 0), help="for mlm_ilora, in place of --lr")
+    add(
+        "--glue",
+        metavar="DIR",
+        help="the folder of GLUE's tasks, to fine-tune and score every model on them (default: "
+        "skip GLUE)",
+    )
+    add(
+        "--superglue",
+        metavar="DIR",
+        help="the folder of SuperGLUE's tasks, to fine-tune and score every model on them "
+        "(default: skip SuperGLUE)",
+    )
+    add(
+        "--methods",
+        nargs="+",
+        type=_script_name,
+        choices=METHODS,
+        metavar="METHOD",
+        help="the training scripts to run, out of %(choices)s. The others are compared with mlm, "
+        "so it always runs (default: mlm alone)",
+    )
+    add(
+        "--tasks",
+        nargs="+",
+        choices=names,
+        metavar="TASK",
+        help="the tasks of GLUE and SuperGLUE to fine-tune on, out of %(choices)s (default: all "
+        "whose folder is there)",
+    )
+    add(
+        "--seeds",
+        "--seed",
+        nargs="+",
+        type=bounded(int, 0),
+        default=[0],
+        help="the random seeds; training and fine-tuning are repeated for each",
+    )
+    add(
+        "--lr",
+        type=bounded(float, 0),
+        help="the learning rate for training on captions (default: 5e-5, but 3e-4 for "
+        "mlm_adapters and 1e-3 for mlm_ilora)",
+    )
+    add(
+        "--task-epochs",
+        type=count,
+        help="the number of epochs of fine-tuning on each task (default: 3, but 10 for CB, COPA "
+        "and WSC)",
+    )
+    add(
+        "--task-lr",
+        type=bounded(float, 0),
+        help="the learning rate for fine-tuning on each task (default: 2e-5)",
+    )
+    add(
+        "--max-train",
+        type=count,
+        help="fine-tune on at most this many questions of each task (default: all)",
+    )
+    add(
+        "--max-test",
+        type=count,
+        help="score each finished model on at most this many questions of each task, facts of "
+        "each LAMA relation and pairs of each BLiMP paradigm (default: all)",
+    )
+    add(
+        "--max-pairs",
+        type=count,
+        help="score each finished model on at most this many sentence pairs of each BLiMP "
+        "paradigm (default: --max-test)",
+    )
+    add(
+        "--max-facts",
+        type=count,
+        help="score each finished model on at most this many facts of each LAMA relation "
+        "(default: --max-test)",
+    )
+    add(
+        "--rehearsal-share",
+        type=bounded(float, 0, 0.9),
+        help="the fraction of each batch that is general text in mlm_rehearsal (default: 0.25)",
+    )
+    add(
+        "--ewc-weight",
+        type=bounded(float, 0),
+        help="the strength of mlm_ewc's penalty for changing important weights (default: 100)",
+    )
+    add(
+        "--fisher-examples",
+        type=count,
+        help="the number of general texts on which mlm_ewc measures each weight's importance "
+        "(default: 256)",
+    )
+    add(
+        "--adapters-lr",
+        type=bounded(float, 0),
+        help="the learning rate of mlm_adapters alone (default: --lr if it is given, else 3e-4)",
+    )
+    add(
+        "--ilora-lr",
+        type=bounded(float, 0),
+        help="the learning rate of mlm_ilora alone (default: --lr if it is given, else 1e-3)",
+    )
     flags, typed = parser.parse_flags(argv)
-    flags["demo"] = not any(flags[name] for name in _NOT_IN_THE_DEMO)  # unless it is resumed
+    flags["demo"] = not any(flags[name] for name in _NOT_IN_THE_DEMO)  # a resumed run keeps its own
     args = encoder.resolved("study", flags | _DEMO_DEFAULTS if flags["demo"] else flags, typed)
     args.methods = list(dict.fromkeys(["mlm", *(args.methods or [])]))
     args.seeds = list(dict.fromkeys(args.seeds))
@@ -122,7 +215,7 @@ def _script_name(name: str) -> str:
 
 
 def chosen_tasks(args: argparse.Namespace) -> dict[str, list[str]]:
-    """Each benchmark's tasks. Their files are read here, so that a fault shows before training."""
+    """List each benchmark's tasks, and read their files so that a fault shows before training."""
     chosen = {}
     for name, benchmark in BENCHMARKS.items():
         if folder := getattr(args, name):
@@ -140,14 +233,14 @@ def chosen_tasks(args: argparse.Namespace) -> dict[str, list[str]]:
 
 
 def run_stage(main: Callable[[list[str]], None], out: Path, **flags: Any) -> dict[str, Any]:
-    """Run a script, or let it find its run finished, and return its results."""
+    """Run a script with these flags and return its results. A finished run is only read."""
     say(f"\n== {out}")
     argv = ["--out", str(out)]
     for name, value in flags.items():
         if value is not None:
             values = value if isinstance(value, list) else [value]
             argv += ["--" + name.replace("_", "-"), *map(str, values)]
-    with contextlib.redirect_stdout(io.StringIO()):  # the table at the end has it all
+    with contextlib.redirect_stdout(io.StringIO()):  # the final table repeats these scores
         main(argv)
     return broadcast_json(out / "results.json")
 
@@ -169,14 +262,14 @@ def _train(args: argparse.Namespace, name: str, seed: int) -> dict[str, Any]:
 def _score(
     args: argparse.Namespace, name: str, seed: int, tasks: dict[str, list[str]]
 ) -> dict[str, Any]:
-    """A model's results on each probe and benchmark."""
+    """Score one model on each probe and benchmark that was asked for."""
     folder, results = Path(args.out, name, f"seed-{seed}"), {}
     model = args.model if name == "base" else folder / "train/model"
     source = {"model": model, "revision": args.revision if name == "base" else None}
     for probe, main in _PROBES.items():
         if data := getattr(args, probe, None):
             sample = [] if probe == "memory_colors" else ["max_test", "data_seed"]
-            out = (folder.parent if name == "base" else folder) / probe  # no seed changes the base
+            out = (folder.parent if name == "base" else folder) / probe  # the base needs no seeds
             flags = _given(args, _MODEL_FLAGS + sample)
             if probe == "blimp":
                 flags["max_test"] = args.max_pairs or args.max_test
@@ -191,7 +284,7 @@ def _score(
 
 
 def run_stages(args: argparse.Namespace, tasks: dict[str, list[str]]) -> Records:
-    """For the base model and each method, a record of every stage's results for each seed."""
+    """Run every stage. Returns the results of the base model and of each method, seed by seed."""
     records: Records = {name: [] for name in ["base", *args.methods]}
     for seed in args.seeds:
         base = {"seed": seed} | _score(args, "base", seed, tasks)
@@ -214,7 +307,7 @@ def _write_files(folder: Path, files: dict[str, str]) -> str:
 def _with_generated_files(
     args: argparse.Namespace, tokenizer: encoder.Tokenizer, scratch: Path
 ) -> argparse.Namespace:
-    """A copy of the flags that points to made-up tasks or facts, where the study has no others."""
+    """Copy the flags, and point them to generated tasks or facts if the user gave none."""
     located = argparse.Namespace(**vars(args))
     if _has_generated_tasks(args):
         say("Tasks: generated, in GLUE's layout. Pass --glue DIR for the real ones.")
@@ -222,7 +315,7 @@ def _with_generated_files(
         vars(located).update({k: v for k, v in DEMO.items() if getattr(args, k) is None})
     if args.demo and not args.lama:
         facts = _write_files(scratch / "facts", demo.fact_files())
-        with contextlib.suppress(InputError):  # a tokenizer that has no token for any answer
+        with contextlib.suppress(InputError):  # raised if no answer is a single token
             probes.read_lama(Path(facts), tokenizer)
             located.lama = facts
             say("LAMA: a few built-in facts about countries. Pass --lama DIR for the real ones.")

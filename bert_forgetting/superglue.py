@@ -1,13 +1,12 @@
-"""SuperGLUE: fine-tune a copy of an encoder on each task, and score its development set.
+"""Fine-tune a copy of BERT on each task of the SuperGLUE benchmark, and print its scores.
 
-Reads the official folders (BoolQ/, CB/, ..., AX-b/, AX-g/). Where a test set is there, it also
-writes the leaderboard's file. The diagnostic sets AX-b and AX-g are scored by the RTE model.
+    torchrun bert_forgetting/superglue.py --data superglue_data --tasks CB COPA --out RUN
 
-Wang et al. (2019), "SuperGLUE: A Stickier Benchmark for General-Purpose Language Understanding
-Systems". ReCoRD trains on each candidate as right or wrong, and predicts the best one.
-
-    torchrun bert_forgetting/superglue.py --data DIR --tasks CB COPA --out RUN
-    torchrun bert_forgetting/superglue.py --model MLM_RUN --data DIR --out RUN
+SuperGLUE (Wang et al., 2019) has eight tasks of language understanding, harder than GLUE's. To
+score a model that was trained on captions, pass its run folder as --model. Scores are on the
+development sets, and predictions on any test sets are written as files for the leaderboard. The
+tasks AX-b and AX-g have no training set, and are scored by the model that was fine-tuned on RTE.
+docs/bert-scripts.md lists each task's metrics and settings.
 """
 
 import json
@@ -29,10 +28,10 @@ from bert_forgetting.common.text_files import stored_as
 from data_prep import InputError
 
 Row = dict[str, Any]
-Label = Callable[[Row], int | None]  # a row's class: None in a test set
+Label = Callable[[Row], int | None]  # gives a row's class, or None in a test set
 TRUTH, BITS, ENTAILS = ("false", "true"), (0, 1), ("entailment", "not_entailment")
 
-# A row of each task as items
+# Each function here turns a row of one task's file into inputs for the model.
 
 
 def text_pair(first: str, second: str, row: Row, label: Label) -> Iterator[Item]:
@@ -40,7 +39,7 @@ def text_pair(first: str, second: str, row: Row, label: Label) -> Iterator[Item]
 
 
 def gender_pair(row: Row, label: Label) -> Iterator[Item]:
-    """Adjacent rows differ in a pronoun alone. As one question, they stay together in a sample."""
+    """In AX-g, adjacent rows differ only in a pronoun. They share an id, so samples keep both."""
     number = int(row["idx"])
     yield Item(((row["premise"], row["hypothesis"]),), label(row), number // 2, extra=number)
 
@@ -59,6 +58,7 @@ def multirc(row: Row, label: Label) -> Iterator[Item]:
 
 
 def record(row: Row, label: Label) -> Iterator[Item]:
+    """ReCoRD asks which entity fills a gap. Each candidate is an item, right or wrong."""
     passage = row["passage"]["text"]
     entities = [passage[e["start"] : e["end"] + 1] for e in row["passage"]["entities"]]  # inclusive
     passage = passage.replace("@highlight\n", "")
@@ -76,7 +76,7 @@ def wic(row: Row, label: Label) -> Iterator[Item]:
 
 
 def wsc(row: Row, label: Label) -> Iterator[Item]:
-    """The spans go by their word index, since their text does not always match the passage."""
+    """Find the two spans by their word index, as their text does not always match the passage."""
     starts, spans = [word.start() for word in re.finditer(r"\S+", row["text"])], []
     for name in ("span1", "span2"):
         start = starts[row["target"][f"{name}_index"]]
@@ -120,7 +120,7 @@ def best_candidates(items: list[Item], margins: list[float]) -> list[Item]:
 
 
 def score_record(items: list[Item], margins: list[float]) -> Scores:
-    """SQuAD's token F1 and exact match, against the answer that fits best."""
+    """Score by SQuAD's token F1 and exact match, each against the right answer that fits best."""
 
     def words(text: str) -> list[str]:
         bare = text.lower().translate(str.maketrans("", "", string.punctuation))

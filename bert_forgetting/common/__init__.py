@@ -1,1 +1,1 @@
-"""What the commands of the BERT study share. Nothing here is run."""
+"""The code that the commands of the BERT study share. No file here is a command itself."""

@@ -1,7 +1,8 @@
-"""Compare the models of a study item by item: along the run, at its end, and at equal caption loss.
+"""Compare the models of a study: during training, at its end, and at an equal caption loss.
 
-Every difference is paired: both models meet the same texts, masks, facts and pairs. With several
-seeds, an item's value is its mean over them, so an interval covers the choice of items alone.
+Every difference is paired, which means that it is taken item by item, on the same texts, masks,
+facts and pairs. With several seeds, an item's value is its mean over them. An interval therefore
+covers the choice of items, and not the choice of seeds.
 """
 
 import json
@@ -36,7 +37,7 @@ class Comparison(TypedDict):
 
 
 def _blend(points: Sequence[Point], weights: Sequence[float] | None = None) -> Point:
-    """The items' weighted means, for each measure that all the points have on the same items."""
+    """Average the points item by item, for each measure that they all have on the same items."""
     blended = {}
     for name, first in points[0].items():
         if all(name in point and point[name].digest == first.digest for point in points):
@@ -46,7 +47,7 @@ def _blend(points: Sequence[Point], weights: Sequence[float] | None = None) -> P
 
 
 def changes(point: Point, reference: Point) -> Changes:
-    """The paired differences, for each measure that both have on the same items."""
+    """Return the paired differences, for each measure that both have on the same items."""
     found = {}
     for name, items in point.items():
         if name in reference and reference[name].digest == items.digest:
@@ -73,7 +74,7 @@ def _losses(point: Point) -> Point:
 
 
 def _read_model(folders: Sequence[Path]) -> tuple[Curve, Point]:
-    """A model's curve and its end point, as means over the seeds' folders."""
+    """Read a model's curve and its end point, as means over the seeds' folders."""
     curves, ends = [], []
     for folder in folders:
         curves.append(curve := _read_curve(folder / "train"))
@@ -84,7 +85,7 @@ def _read_model(folders: Sequence[Path]) -> tuple[Curve, Point]:
 
 
 def at_caption_loss(curve: Curve, loss: float) -> tuple[float, Point]:
-    """Where a curve first falls to this caption loss, on the line between two scored steps."""
+    """Find where a curve first falls to this caption loss, interpolating between scored steps."""
     for earlier, later in pairwise(curve):
         high, low = (curve[step]["captions_loss"].mean() for step in (earlier, later))
         if low <= loss < high:
@@ -95,9 +96,9 @@ def at_caption_loss(curve: Curve, loss: float) -> tuple[float, Point]:
 
 
 def rank_methods(curves: dict[str, Curve]) -> tuple[float | None, list[Rank]]:
-    """The lowest caption loss that all methods reach, and what each has lost on getting there.
+    """Find the lowest caption loss that all methods reach, and rank them by forgetting there.
 
-    A method that never improves on the base model's caption loss takes no part.
+    A method that never improves on the base model's caption loss is left out.
     """
     lowest = {}
     for model, curve in curves.items():

@@ -1,6 +1,7 @@
-"""Captions and general text: their flags, their hold-outs, and each step's masked batch.
+"""Read captions and general text, hold some of each out, and make each step's masked batch.
 
-A corpus stays in memory as one block of UTF-8, and a text is tokenised only when a step takes it.
+Held-out texts are never trained on, and serve to measure the loss. To save memory, a corpus is kept
+as one block of UTF-8, and a text is tokenised only when a step needs it.
 """
 
 from __future__ import annotations
@@ -20,10 +21,10 @@ from pathlib import Path
 import numpy as np
 
 import eval
-from bert_forgetting.common import demo
+from bert_forgetting.common import demo, flags
 from bert_forgetting.common.encoder import Tokenizer, Tokens
 from bert_forgetting.common.text_files import read_texts
-from data_prep import InputError, Seed, bounded, draw, say
+from data_prep import InputError, Seed, draw, say
 from ilora_core.cli import choose, show
 from ilora_core.data.layouts import READER
 from ilora_core.run.config import read_config
@@ -31,44 +32,23 @@ from ilora_core.run.folder import Run, open_folder, release
 from ilora_core.run.migration import first_release_texts
 
 MASK_RATE = 0.15
-MAX_CHARACTERS = {"captions": 100_000, "general": 2_000_000}  # of one text
-CUT_SAMPLE = 5000  # texts that are tokenised to count what a limit cuts
+MAX_CHARACTERS = {"captions": 100_000, "general": 2_000_000}  # the longest text allowed
+CUT_SAMPLE = 5000  # this many texts are tokenised to estimate what --max-tokens cuts off
 ReadFile = Callable[[Path, Callable[[str, object], None]], None]
 
 
 def add_flags(parser: argparse.ArgumentParser, lr: float = 5e-5) -> None:
-    add = parser.add_argument_group("text").add_argument
-    count, natural = bounded(int, 1), bounded(int, 0)
-    add("--captions", nargs="+", metavar="FILE", help="(default: generated ones, and general text)")
-    add("--general", nargs="+", metavar="FILE", help="general text, such as Wikipedia or books")
-    add("--general-test", nargs="+", metavar="FILE", help="hold general text out of these instead")
-    add("--max-captions", type=count, help="how many to train on (default: all)")
-    add("--held-out", type=count, default=512, help="texts of each kind, at most a tenth")
-    add(
-        "--max-tokens",
-        type=bounded(int, 3),
-        help="a longer text loses its end (default: split what is too long for the model)",
-    )
-    add("--encoding", metavar="NAME", help="of the text files, such as cp1252 (default: UTF-8)")
-    add("--data-seed", type=natural, default=0, help="picks samples, hold-outs and their masks")
-    add = parser.add_argument_group("training").add_argument
-    add("--epochs", type=count, help="passes over the captions (default: 1)")
-    add("--steps", type=count, help="instead: this many, keeping the best held-out caption loss")
-    add("--eval-every", type=count, default=500, help="steps between held-out losses and probes")
-    add("--batch-size", type=count, default=32, help="texts a step, over all processes")
-    add("--lr", type=bounded(float, 0), default=lr, help="Adam's peak learning rate")
-    add("--warmup", type=bounded(float, 0, 1), default=0.0, help="share of the steps")
-    add("--schedule", choices=["constant", "linear"], default="constant", help="after the warm-up")
-    add("--seed", type=natural, default=0, help="picks batches, masks and dropout")
+    flags.add_text_flags(parser)
+    flags.add_training_flags(parser, lr)
     eval.add_folder_flags(parser, checkpoint_every=500)
-    parser.set_defaults(reader=READER)  # a setting, and no flag
+    parser.set_defaults(reader=READER)  # stored with the run: the version of the file reader
 
 
 @dataclass
 class Corpus:
     text: bytearray = field(default_factory=bytearray)  # every text, end to end
     ends: array[int] = field(default_factory=lambda: array("q", [0]))
-    train: np.ndarray = field(default_factory=lambda: np.arange(0))  # numbers of texts
+    train: np.ndarray = field(default_factory=lambda: np.arange(0))  # indices of texts
     held_out: np.ndarray = field(default_factory=lambda: np.arange(0))
     digest: str = ""
     split_long: Callable[[list[str]], list[str]] = list  # see `fit_to_model`
@@ -77,7 +57,7 @@ class Corpus:
         return [self.text[self.ends[n] : self.ends[n + 1]].decode() for n in numbers]
 
 
-# Files to corpora
+# Reading files into corpora
 
 
 def read_corpus(
@@ -89,7 +69,10 @@ def read_corpus(
     read_file: ReadFile = read_texts,
     max_characters: float = math.inf,
 ) -> Corpus:
-    """A corpus of files (a `Path`) and texts (a `str`), split so that no image is on both sides."""
+    """Read files (each a `Path`) and texts (each a `str`), and hold some of the texts out.
+
+    All the captions of one image go to the same side, since they are nearly copies of each other.
+    """
     corpus, images = Corpus(), bytearray()
     salt, counts = str(seed).encode(), Counter[str]()
 
@@ -141,7 +124,7 @@ def read_corpus(
 
 
 def read_corpora(args: argparse.Namespace, needs_general: bool = False) -> dict[str, Corpus]:
-    """The "captions", and the "general" text if there is any."""
+    """Read the corpus "captions", and the corpus "general" if there is any general text."""
     if args.epochs and args.steps:
         raise InputError("--epochs and --steps are two modes of training; give one of them")
     sources: dict[str, Sequence[Path | str]] = {}
@@ -171,7 +154,7 @@ def read_corpora(args: argparse.Namespace, needs_general: bool = False) -> dict[
 def _read_as_stored(
     name: str, read: Callable[..., Corpus], out: str | None, encoding: str
 ) -> Corpus:
-    """Read a corpus. A stored run goes on with the texts and the hold-out that it began with."""
+    """Read a corpus. If `out` holds an older run, read the files as that run's version did."""
     corpus, config = read(), read_config(Path(out)) if out else {}
     stored = config.get("digests", {}).get(f"--{name}")
     if stored and stored != corpus.digest:
@@ -195,7 +178,7 @@ def open_run(args: argparse.Namespace, corpora: dict[str, Corpus]) -> Run:
 def fit_to_model(
     tokenizer: Tokenizer, args: argparse.Namespace, corpora: dict[str, Corpus]
 ) -> None:
-    """Have long texts split to the model's size or, under --max-tokens, say how many are cut."""
+    """Arrange for long texts to be split to fit the model, or say how many --max-tokens cuts."""
     choose(vars(args), max_tokens=tokenizer.model_max_length)
     for name, corpus in corpora.items():
         if "max_tokens" in args.chosen:
@@ -207,7 +190,7 @@ def fit_to_model(
 
 
 def split_to_fit(tokenizer: Tokenizer, limit: int, texts: list[str]) -> list[str]:
-    """The texts, with each one that is over `limit` tokens halved until its pieces fit."""
+    """Halve each text that has over `limit` tokens, again and again, until its pieces fit."""
     pieces = []
     for text in texts:
         # A token takes at least a byte, so most texts need no tokenising here.
@@ -231,7 +214,7 @@ def _length(tokenizer: Tokenizer, *texts: str) -> int:
 def say_cuts(
     tokenizer: Tokenizer, name: str, sample: Sequence[Sequence[str]], total: int, limit: int
 ) -> None:
-    """Say how many of `total` inputs, each a text or a pair, are cut. A sample stands for many."""
+    """Say how many of `total` inputs are cut, judging by a sample. An input is a text or a pair."""
     lengths = [_length(tokenizer, *texts) for texts in sample]
     if lost := [length - limit for length in lengths if length > limit]:
         about = "about " if len(sample) < total else ""
@@ -257,7 +240,7 @@ def step_count(args: argparse.Namespace, captions: Corpus, per_step: int) -> int
 
 
 def texts_at(corpus: Corpus, step: int, count: int, seed: Seed) -> list[str]:
-    """A step's training texts. Each epoch is a new shuffle, whose last batch may be short."""
+    """Return a step's training texts. Each epoch is a new shuffle; its last batch may be short."""
     epoch, batch = divmod(step, math.ceil(len(corpus.train) / count))
     order = _order(len(corpus.train), (*seed, epoch))
     numbers = corpus.train[order[batch * count : (batch + 1) * count]]
@@ -271,7 +254,11 @@ def masked(
     seed: Seed,
     rate: float = MASK_RATE,
 ) -> list[Tokens]:
-    """BERT's masking: of the chosen tokens 80% become [MASK], 10% a random one, and 10% stay."""
+    """Tokenise the texts, and choose the share `rate` of their tokens for the model to predict.
+
+    As in BERT's pretraining, 80% of the chosen tokens become [MASK], 10% become a random token, and
+    10% stay as they are.
+    """
     if not texts:
         return []
     encoded = tokenizer(
@@ -295,7 +282,7 @@ def masked(
 def held_out_sets(
     tokenizer: Tokenizer, args: argparse.Namespace, corpora: dict[str, Corpus]
 ) -> dict[str, list[Tokens]]:
-    """The held-out texts, by their loss's name. Every method and seed meets the same masks."""
+    """Mask the held-out texts of each corpus. Every method and seed gets the same masks."""
     sets = {}
     for name, corpus in corpora.items():
         texts = corpus.split_long(corpus.texts(corpus.held_out))

@@ -1,4 +1,7 @@
-"""A BERT-like encoder: its flags, loading and saving, adapters, hidden states and masked loss."""
+"""Load, save and run an encoder: BERT, or a model like it that predicts masked tokens.
+
+This file also has the model's flags, the adapters of mlm_adapters.py, and the masked-token loss.
+"""
 
 import argparse
 from collections.abc import Sequence
@@ -26,23 +29,49 @@ Tokenizer = transformers.PreTrainedTokenizerBase
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
-    add("--model", default="google-bert/bert-base-uncased", help="Hugging Face name, folder or run")
-    add("--revision", metavar="COMMIT", help="of a Hub model (default: its latest, then kept)")
-    add("--micro-batch-tokens", type=bounded(int, 1), default=4096, help="bounds the memory used")
-    add("--device", metavar="NAME", help="any torch device (default: CUDA, else MPS, else the CPU)")
+    add(
+        "--model",
+        default="google-bert/bert-base-uncased",
+        help="the model to use: a Hugging Face name, a model's folder, or the folder of a "
+        "finished training run",
+    )
+    add(
+        "--revision",
+        metavar="COMMIT",
+        help="the commit of a Hugging Face model to load (default: the latest one when the run "
+        "starts)",
+    )
+    add(
+        "--micro-batch-tokens",
+        type=bounded(int, 1),
+        default=4096,
+        help="the most tokens in one forward pass. A larger batch is split into several passes, "
+        "so lower this if you run out of memory",
+    )
+    add(
+        "--device",
+        metavar="NAME",
+        help="the torch device to run on, such as cuda or cpu (default: a CUDA GPU if there is "
+        "one, else Apple's MPS, else the CPU)",
+    )
     dtypes = ["float32", "bfloat16", "float16"]
-    add("--dtype", choices=dtypes, help="of the products; weights stay float32 (default: by card)")
+    add(
+        "--dtype",
+        choices=dtypes,
+        help="the precision of the matrix products; the weights always stay in float32 (default: "
+        "bfloat16 on a CUDA or Intel GPU, float16 on a T4 or V100, and else float32)",
+    )
 
 
 def resolve_flags(
     parser: FlagParser, method: str, argv: Sequence[str] | None
 ) -> argparse.Namespace:
-    """A command's flags: as typed, else as the run's folder has them, else their defaults."""
+    """Parse the flags. One that is not typed comes from the stored run, or else is the default."""
     return resolved(method, *parser.parse_flags(argv))
 
 
 def resolved(method: str, flags: Flags, typed: Flags) -> argparse.Namespace:
-    """The device picks --dtype for a new run, and a resume keeps that one."""
+    """Fill in the stored run's flags. For a new run, choose a --dtype that suits the device."""
     args = argparse.Namespace(**resolve(method, flags | {"study": "bert", "chosen": []}, typed))
     chosen = device(args.device)
     if not args.dtype:  # not every backend has kernels for autocast
@@ -54,7 +83,7 @@ def resolved(method: str, flags: Flags, typed: Flags) -> argparse.Namespace:
 
 
 def _base_folder(name: str) -> str:
-    """Where the base weights are: a run keeps them in model/, and beside adapters in base/."""
+    """Find the folder of the weights: a run's model/, or its model/base/ if it has adapters."""
     for inner, sign in (("model", "model"), ("base", "adapters.safetensors")):
         if Path(name, sign).exists():
             name = str(Path(name, inner))
@@ -62,7 +91,7 @@ def _base_folder(name: str) -> str:
 
 
 def load_tokenizer(args: argparse.Namespace, max_tokens: int | None = None) -> Tokenizer:
-    """The model's tokenizer, whose `model_max_length` must allow `max_tokens`."""
+    """Load the model's tokenizer, and check that the model can read `max_tokens` tokens."""
     transformers.logging.set_verbosity_error()
     if args.revision is None:  # so that every later load gets the same weights
         choose(vars(args), revision=gather(hub_commit(args.model))[0])
@@ -76,7 +105,7 @@ def load_tokenizer(args: argparse.Namespace, max_tokens: int | None = None) -> T
         raise InputError(f"--model {args.model} has no usable tokenizer; save it in that folder")
     positions = getattr(config, "max_position_embeddings", 512)
     if "roberta" in config.model_type:
-        positions -= 2  # it counts from 2
+        positions -= 2  # RoBERTa numbers its positions from 2
     tokenizer.model_max_length = limit = min(positions, tokenizer.model_max_length)
     if max_tokens and max_tokens > limit:
         raise InputError(f"--model {args.model} takes {limit} tokens; pass --max-tokens {limit}")
@@ -84,7 +113,7 @@ def load_tokenizer(args: argparse.Namespace, max_tokens: int | None = None) -> T
 
 
 def load_model(args: argparse.Namespace, with_vocabulary_head: bool = True) -> Model:
-    """The model in float32, with its adapters if it was saved with some, and dropout off."""
+    """Load the model in float32 with dropout off, and with its adapters if it has any."""
     transformers.logging.disable_progress_bar()
     base = _base_folder(args.model)
     auto_class = AutoModelForMaskedLM if with_vocabulary_head else AutoModel
@@ -97,7 +126,7 @@ def load_model(args: argparse.Namespace, with_vocabulary_head: bool = True) -> M
             weights = load_file(adapters)
             add_adapters(model, min(w.shape[0] for n, w in weights.items() if ".down." in n))
             model.base_model.load_state_dict(weights, strict=False)
-    # The trial comes first, in float32 on the CPU, where no rounding can decide it.
+    # Packing is tried while the model is in float32 on the CPU, so that rounding cannot fail it.
     if not packing.try_packing(model.eval().base_model):
         say("Taking the padded path, which is slower: the model has no standard attention")
     if args.dtype != "float32":
@@ -124,28 +153,31 @@ def _pretrained(auto_class: Any, name: str, revision: str | None) -> tuple[Model
 
 
 def save_model(model: Model, tokenizer: Tokenizer, folder: Path) -> None:
-    """Write a masked language model for `load_model`, and for `from_pretrained` if it is plain."""
+    """Save the model for `load_model`. Without adapters, `from_pretrained` can load it too."""
     weights = {name: w for name, w in model.state_dict().items() if ".adapter." not in name}
-    # A masked language model drops the pooler. Without it, fine-tuning would start from a random
-    # one here and from a trained one in the base model, and that would pass for forgetting.
+    # A masked language model has no pooler, the layer that reads the first token for a classifier.
+    # Save the base model's, since fine-tuning from a random one would look like forgetting.
     source, missing = _pretrained(AutoModel, str(model.name_or_path), vars(model).get("revision"))
     for name, weight in source.state_dict().items():
         if name.startswith("pooler.") and name not in missing:
             weights[f"{model.base_model_prefix}.{name}"] = weight
-    copies = {w.data_ptr(): w.to("cpu", copy=True) for w in weights.values()}  # ties stay tied
+    copies = {w.data_ptr(): w.to("cpu", copy=True) for w in weights.values()}  # keeps tied weights
     weights = {name: copies[weight.data_ptr()] for name, weight in weights.items()}
     own = model.base_model.state_dict()
     adapters = {name: w.to("cpu", copy=True) for name, w in own.items() if ".adapter." in name}
     if adapters:
         folder.mkdir()
         save_file(adapters, folder / "adapters.safetensors")
-        folder = folder / "base"  # out of from_pretrained's way, which would ignore the adapters
+        folder = folder / "base"  # so that from_pretrained cannot load it without its adapters
     model.save_pretrained(folder, state_dict=weights)
     tokenizer.save_pretrained(folder)
 
 
 class Adapter(nn.Module):
-    """A bottleneck beside a skip connection. It starts as the identity."""
+    """A small layer that projects down and up again, and adds the result to its input.
+
+    Its last weights start at zero, so at first it leaves its input unchanged.
+    """
 
     def __init__(self, width: int, bottleneck: int) -> None:
         super().__init__()
@@ -159,7 +191,7 @@ class Adapter(nn.Module):
 
 
 def add_adapters(model: Model, bottleneck: int) -> list[Adapter]:
-    """Put an adapter after every attention and feed-forward block that has none, and list all."""
+    """Put an adapter after every attention and feed-forward block that has none. Returns all."""
     endings = ("output.dense", "attention.dense", "out_lin", "lin2", "ffn_output", ".Wo")
     ends = [module for name, module in model.base_model.named_modules() if name.endswith(endings)]
     if not ends:
@@ -177,13 +209,13 @@ def add_adapters(model: Model, bottleneck: int) -> list[Adapter]:
 def hidden_states(
     model: Model, batch: Sequence[Tokens], keep: Sequence[int] | None = None
 ) -> Tensor:
-    """The last hidden state of all tokens in turn, or of those whose place is in `keep`."""
+    """Return the last layer's state at each token of the batch, or at the indices in `keep`."""
     encoder = cast(Model, model.base_model)
     return packing.forward(encoder, batch, keep)["last_hidden_state"][0].float()
 
 
 def masked_logits(model: Model, batch: Sequence[Tokens]) -> Tensor:
-    """The vocabulary's logits at the masked positions alone."""
+    """Return the logits over the vocabulary, at the masked positions only."""
     starts = accumulate((len(tokens.ids) for tokens in batch), initial=0)
     keep = [
         start + i for tokens, start in zip(batch, starts, strict=False) for i in tokens.positions
@@ -192,15 +224,15 @@ def masked_logits(model: Model, batch: Sequence[Tokens]) -> Tensor:
 
 
 def masked_loss(model: Model, batch: Sequence[Tokens]) -> Tensor:
-    """Cross-entropy, summed over the masked tokens."""
-    batch = [tokens for tokens in batch if tokens.targets] or batch[:1]  # the others add nothing
+    """Return the cross-entropy, summed over the masked tokens."""
+    batch = [tokens for tokens in batch if tokens.targets] or batch[:1]  # skip unmasked texts
     targets = [target for tokens in batch for target in tokens.targets]
     labels = upload(targets, model.device)
     return F.cross_entropy(masked_logits(model, batch), labels, reduction="sum")
 
 
 def target_count(batch: Sequence[Tokens]) -> int:
-    """The loss's divisor: the masked tokens, or 1 if chance masked none."""
+    """Count the masked tokens, to divide the loss by. It is 1 if by chance none was masked."""
     return max(sum(len(tokens.targets) for tokens in batch), 1)
 
 

@@ -1,8 +1,8 @@
-"""Fine-tune a copy of an encoder on one benchmark task, and score it.
+"""Fine-tune a copy of BERT on each task of a benchmark, and score it.
 
-This is the measuring instrument of the study, the same whatever method made the model: all
-weights are trained, with the settings of Hugging Face's GLUE example. glue.py and superglue.py
-read their files into the `Task`s defined here, and bring their own metrics and submission formats.
+Every model is fine-tuned in the same way, whichever method trained it on captions: all its weights
+are trained, with the settings of Hugging Face's GLUE example. glue.py and superglue.py read their
+files into the `Task`s defined here, and supply their own metrics and leaderboard formats.
 """
 
 import argparse
@@ -24,8 +24,8 @@ from torch.nn.utils import clip_grad_norm_
 
 import data_prep
 import eval
-from bert_forgetting.common import corpus, encoder, training
-from data_prep import InputError, batch_at, bounded, token_count
+from bert_forgetting.common import corpus, encoder, flags, training
+from data_prep import InputError, batch_at, token_count
 from ilora_core.cli import show, table_lines
 from ilora_core.model.checks import check_logits
 from ilora_core.model.inputs import upload
@@ -34,12 +34,12 @@ from ilora_core.run.gradients import micro_batches
 from ilora_core.run.migration import FORMAT
 from ilora_core.run.storage import write_json, write_text
 
-Scores = dict[str, float]  # metric -> 0 to 100; a correlation may be negative
+Scores = dict[str, float]  # by metric, from 0 to 100; a correlation may be negative
 
 
 @dataclass(frozen=True, slots=True)
 class Item:
-    """One input of the model, or for multiple choice one per option."""
+    """One example of a task. In multiple choice, it has one input for each option."""
 
     pairs: tuple[tuple[str, ...], ...]  # each is one text or two
     label: float | None  # a class, an option or a value; None in a test set
@@ -51,7 +51,7 @@ class Item:
 
 @dataclass(frozen=True)
 class Split:
-    """Items to predict: scored if `metric` is set, and written out if `submission` is."""
+    """Items to predict. It is scored if it has a `metric`, and saved if a `submission`."""
 
     task: str  # the name that its scores go under
     items: list[Item]
@@ -69,7 +69,7 @@ class Task:
     epochs: int = 3
     max_tokens: int = 128
     passage: int | None = None  # the text that a cut shortens; None for the longer one
-    ranks: bool = False  # predict the margin of class 1, for ranking, in place of a class
+    ranks: bool = False  # if set, predict how far class 1 leads class 0, to rank candidates by
 
 
 def parse_flags(
@@ -77,21 +77,7 @@ def parse_flags(
 ) -> argparse.Namespace:
     parser = data_prep.FlagParser(doc)
     encoder.add_flags(parser)
-    add = parser.add_argument_group("benchmark").add_argument
-    count, natural = bounded(int, 1), bounded(int, 0)
-    add("--data", metavar="DIR", help="the official files, one folder per task")
-    add("--tasks", nargs="+", choices=names, help="(default: all whose folder is there)")
-    add("--encoding", metavar="NAME", help="of those files, such as cp1252 (default: UTF-8)")
-    add("--max-train", type=count, help="training questions per task (default: all)")
-    add("--max-test", type=count, help="questions per development and test set (default: all)")
-    add("--max-tokens", type=bounded(int, 8), help="per input (default: the task's own)")
-    add("--epochs", type=count, help="(default: the task's own)")
-    add("--batch-size", type=count, default=32, help="inputs a step, over all processes")
-    add("--lr", type=bounded(float, 0), default=2e-5, help="AdamW's first learning rate")
-    add("--warmup", type=bounded(float, 0, 1), default=0.0, help="share of the steps")
-    add("--schedule", choices=["constant", "linear"], default="linear", help="after the warm-up")
-    add("--seed", type=natural, default=0, help="picks the head's weights, batches and dropout")
-    add("--data-seed", type=natural, default=0, help="picks the samples")
+    flags.add_benchmark_flags(parser, names)
     eval.add_folder_flags(parser, checkpoint_every=500)
     args = encoder.resolve_flags(parser, method, argv)
     if not (args.data and Path(args.data).is_dir()):
@@ -103,15 +89,15 @@ def parse_flags(
     return args
 
 
-# Text to logits
+# From text to logits
 
 
 @dataclass(frozen=True)
 class _Encoded:
     inputs: list[encoder.Tokens]
-    spans: list[list[int]]  # each span's tokens
+    spans: list[list[int]]  # the positions of each span's tokens
     label: float | None
-    place: int  # among the items that were encoded together
+    place: int  # the item's index in its split
 
     @property
     def ids(self) -> list[int]:
@@ -130,7 +116,7 @@ def _encode(tokenizer: encoder.Tokenizer, task: Task, item: Item, place: int = 0
             [i for i in texts[n] if offsets[i][0] < end and offsets[i][1] > start] or [0]
             for n, start, end in item.spans
         ]
-        # Cut the passage from its end, or else the longer text, and never a span's own tokens.
+        # Shorten the passage, or else the longer text, from its end. A span's tokens are never cut.
         spared = {i for span in spans for i in span}
         loose, cut = [[i for i in text if i not in spared] for text in texts], set[int]()
         while len(owners) - len(cut) > task.max_tokens and any(loose):
@@ -147,7 +133,10 @@ def _encode(tokenizer: encoder.Tokenizer, task: Task, item: Item, place: int = 0
 
 
 class Classifier(nn.Module):
-    """BERT's own head on the first token, joined by the mean state of each span, if any."""
+    """BERT's usual classifier, which reads the first token's hidden state.
+
+    WiC and WSC ask about marked words, called spans. For them it also reads each span's mean state.
+    """
 
     def __init__(self, model: encoder.Model, classes: int, spans: int) -> None:
         super().__init__()
@@ -270,12 +259,12 @@ def _score_task(
 
 
 def overall(scores: dict[str, Scores]) -> float:
-    """The leaderboards' mean: within each task, then across tasks, without diagnostics."""
+    """Average as the leaderboards do: within each task, then across the tasks, without AX sets."""
     return fmean(fmean(row.values()) for name, row in scores.items() if not name.startswith("AX"))
 
 
 def _sample(items: list[Item], limit: int | None, seed: data_prep.Seed) -> list[Item]:
-    """The items of at most `limit` questions, each whole."""
+    """Draw at most `limit` questions, and return all the items of each."""
     questions = list(dict.fromkeys(item.question for item in items))
     kept = set(data_prep.draw(questions, limit or len(questions), seed))
     return [item for item in items if item.question in kept]
@@ -302,7 +291,10 @@ def _digest(task: Task) -> str:
 
 
 def run_benchmark(args: argparse.Namespace, tasks: Sequence[Task]) -> None:
-    """Score each task in a run folder of its own, so that none is trained twice, and sum up."""
+    """Fine-tune and score each task, and print a table of all the scores.
+
+    Each task has a run folder of its own, so a finished task is never trained again.
+    """
     tokenizer = encoder.load_tokenizer(args, args.max_tokens)
     whole = open_folder(vars(args), {}, free={"tasks"})
     runs = []
@@ -334,9 +326,12 @@ def run_benchmark(args: argparse.Namespace, tasks: Sequence[Task]) -> None:
 def _report(results: dict[str, Any], folder: Path) -> None:
     rows = [["task", "metric", "score", "majority", ""]]
     for task, row in results["scores"].items():
-        remark = "(a constant predictor)" if task in results["constant"] else ""
+        remark = (
+            "(a constant predictor: always the same answer)" if task in results["constant"] else ""
+        )
         for metric, score in row.items():
             baseline = results["majority"][task][metric]
             rows.append([task, metric, f"{score:.1f}", f"{baseline:.1f}", remark])
     overall = f"Overall {results['overall']:.1f} on the development sets"
-    show("", *table_lines(rows, labels=2), "", overall, f"Files in {folder}")
+    note = "The column majority is the score of always answering the commonest training label."
+    show("", *table_lines(rows, labels=2), "", note, overall, f"Files in {folder}")

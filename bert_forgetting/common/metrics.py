@@ -1,4 +1,4 @@
-"""The metrics that GLUE and SuperGLUE share, times 100."""
+"""The metrics that GLUE and SuperGLUE share. Each is multiplied by 100."""
 
 import math
 from collections import Counter

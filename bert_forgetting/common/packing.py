@@ -1,8 +1,8 @@
-"""Sequence packing for an encoder: a micro-batch is one row of real tokens, with no padding.
+"""Run an encoder without padding, by packing a batch's texts into one long sequence.
 
-Attention cuts the row into its sequences again. An encoder that this cannot serve exactly takes the
-padded path, in stock Transformers calls. Either way the layout is worked out on the host, so a
-forward pass never waits for the device.
+Only attention needs to know where each text ends, so it splits the sequence again. A model for
+which this would change the result gets ordinary padded batches, through plain Transformers. In both
+cases the layout is worked out on the CPU, so a forward pass never waits for the GPU.
 """
 
 from collections.abc import Iterator, Sequence
@@ -30,14 +30,14 @@ Model = transformers.PreTrainedModel
 class Tokens:
     ids: Sequence[int]
     types: Sequence[int] = ()  # 0 in the first text and 1 in the second, if the model has types
-    positions: Sequence[int] = ()  # the masked tokens
-    targets: Sequence[int] = ()  # what stood there
+    positions: Sequence[int] = ()  # the positions that the model must predict
+    targets: Sequence[int] = ()  # the original tokens at those positions
 
 
 class _Rows(NamedTuple):
-    """How the packed row becomes right-padded rows, and back."""
+    """The indices that turn the packed sequence into a padded batch, and back."""
 
-    sources: Tensor  # [rows × width]: each place's token in the packed row
+    sources: Tensor  # [rows × width]: where each token is in the packed sequence
     is_real: Tensor  # [rows, 1, 1, width]
     places: Tensor  # [tokens]: each token's place in the flattened rows
 
@@ -45,7 +45,7 @@ class _Rows(NamedTuple):
 def _attention(
     layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
-    """Transformers calls this in each layer. A stock call works as ever."""
+    """Attend within each packed text. A call without `lengths` gets ordinary attention."""
     if "lengths" not in options:
         return sdpa_attention_forward(layer, q, k, v, mask, **options)
     if options.get("sliding_window") is not None:
@@ -53,13 +53,14 @@ def _attention(
     qkv = [x[0].transpose(0, 1) for x in (q, k, v)]  # each [tokens, heads, head width]
     settings = {"dropout_p": options.get("dropout", 0.0), "scale": options.get("scaling")}
 
-    if rows := options.get("padded_rows"):  # an accelerator pays by the call, so it gets one
+    if rows := options.get("padded_rows"):
+        # On a GPU each call is costly, so all the texts go into one padded call.
         shape = (len(options["lengths"]), -1)
         q, k, v = (x.index_select(0, rows.sources).unflatten(0, shape).transpose(1, 2) for x in qkv)
         output = F.scaled_dot_product_attention(q, k, v, rows.is_real, **settings)
         return output.transpose(1, 2).flatten(0, 1).index_select(0, rows.places)[None], None
 
-    # A CPU pays by the token. Neighbours of one length make a batch with no padding and no mask.
+    # On a CPU each token is costly, so neighbours of equal length are batched, with no padding.
     shapes = [(len(list(equal)), length) for length, equal in groupby(options["lengths"])]
     sizes = [count * length for count, length in shapes]
     outputs = []
@@ -80,7 +81,7 @@ def is_fast(model: Model) -> bool:
 
 @torch.no_grad()
 def try_packing(encoder: Model) -> bool:
-    """Switch to the packed row if a trial gives the stock hidden states."""
+    """Switch packing on if, in a trial, it gives the hidden states of plain Transformers."""
     trial = [Tokens((5, 6, 7, 8, 9)), Tokens((9, 5, 7))]
     stock = str(encoder.config._attn_implementation)
     expected = torch.cat([forward(encoder, [tokens])["last_hidden_state"][0] for tokens in trial])
@@ -89,7 +90,7 @@ def try_packing(encoder: Model) -> bool:
         packed = forward(encoder, trial)["last_hidden_state"][0]
         if is_fast(encoder) and torch.allclose(packed, expected, atol=1e-4):
             return True
-    except Exception:  # whatever a model raises, it does not take this layout
+    except Exception:  # any error means that this model cannot take a packed sequence
         pass
     encoder.set_attn_implementation(stock)
     return False
@@ -115,7 +116,7 @@ def _padded_rows(lengths: np.ndarray, device: torch.device) -> _Rows:
 def forward(
     model: Model, batch: Sequence[Tokens], keep: Sequence[int] | None = None
 ) -> ModelOutput:
-    """The model's output as one row: for all tokens in turn, or those whose place is in `keep`."""
+    """Run the model. Its output is one sequence: all tokens, or those at the indices `keep`."""
     encoder, device = model.base_model, model.device
     lengths = np.array([len(tokens.ids) for tokens in batch])
     is_real = np.arange(lengths.max()) < lengths[:, None]
@@ -128,7 +129,7 @@ def forward(
         first = getattr(encoder.embeddings, "padding_idx", -1) + 1  # RoBERTa counts from 2
         columns["position_ids"] = (first + is_real.nonzero()[1]).tolist()
         inputs |= {name: upload([row], device) for name, row in columns.items()}
-        # Transformers passes a 4-D mask on as it is, where it would build one for the whole row.
+        # This dummy 4-D mask stops Transformers from building a large one for the whole sequence.
         inputs["attention_mask"] = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device)
         inputs["lengths"] = lengths.tolist()
         if device.type != "cpu":
@@ -148,7 +149,7 @@ def forward(
 
 @contextmanager
 def _narrowed(model: Model, index: Tensor) -> Iterator[None]:
-    """Drop all tokens but these, once the last attention has read the others."""
+    """Keep only the tokens at `index` after the last attention, to save work on the others."""
 
     def narrow(states: Tensor) -> Tensor:
         return states.flatten(0, 1).index_select(0, index)[None]

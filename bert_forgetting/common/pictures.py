@@ -1,4 +1,4 @@
-"""A study's pictures. Each is drawn from what its results.json holds, so it can be drawn again."""
+"""Draw a study's pictures. They need only its results.json, so they can be drawn again later."""
 
 from pathlib import Path
 from statistics import fmean
@@ -41,7 +41,7 @@ def _add_legend(figure: Figure) -> None:
 
 
 def draw(columns: dict[str, Column], title: str, path: Path) -> None:
-    """A panel per column: a dot for each model and seed, and a line at the base model's mean."""
+    """Draw a panel for each score, with a dot for each model and seed, and a line at the base."""
     models = list(next(iter(columns.values())))
     width = min(len(columns), 3 if len(columns) < 10 else 5)
     height = -(-len(columns) // width)
@@ -61,7 +61,7 @@ def draw(columns: dict[str, Column], title: str, path: Path) -> None:
 
 
 def draw_curves(comparison: Comparison, title: str, path: Path) -> None:
-    """A panel per measure and a line per method: what is learned, then what is lost."""
+    """Draw a panel for each measure, with a line for each method, against the training step."""
     curves = comparison["curves"]
     scored = {name for points in curves.values() for point in points for name in point}
     names = [name for name in LEARNED + LOST if name in scored]
@@ -82,7 +82,7 @@ def draw_curves(comparison: Comparison, title: str, path: Path) -> None:
 
 
 def draw_tradeoff(comparison: Comparison, title: str, path: Path) -> None:
-    """Learning against forgetting: a point for each method, with its 95% intervals."""
+    """Draw forgetting against learning, with a point and its 95% intervals for each method."""
     changes = comparison["changes"]
     names = [name for name in LOST if any(name in row for row in changes.values())]
     figure = Figure(figsize=(max(6, 3.9 * len(names)), 4.3), layout="constrained")

@@ -1,7 +1,7 @@
-"""Probes that need no fine-tuning: BLiMP for grammar, LAMA for facts, and Memory Colors.
+"""Read and score the probes, which are tests of a model that need no fine-tuning.
 
-The commands of those names score a saved model on them, and the training scripts a sample of them
-as training goes.
+BLiMP tests grammar, LAMA facts, and Memory Colors the usual colours of things. The commands of
+those names score a saved model, and the training scripts score a sample during training.
 """
 
 import argparse
@@ -28,16 +28,35 @@ COLORS += ["pink", "purple", "red", "white", "yellow"]
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("probes, scored every --eval-every steps").add_argument
-    add("--memory-colors", metavar="DIR", help="the colours of objects, which captions teach")
-    add("--lama", metavar="DIR", help="facts")
-    add("--blimp", metavar="DIR", help="grammar")
-    sample = "facts per relation, and a tenth as many pairs per paradigm"
-    add("--max-probe", type=bounded(int, 1), default=30, help=sample)
+    add = parser.add_argument_group("probes (tests during training)").add_argument
+    add(
+        "--memory-colors",
+        metavar="DIR",
+        help="the folder of the Memory Colors data, to test whether the model knows the usual "
+        "colours of things (default: skip this test)",
+    )
+    add(
+        "--lama",
+        metavar="DIR",
+        help="the folder of the LAMA data, to test the model's knowledge of facts (default: skip "
+        "this test)",
+    )
+    add(
+        "--blimp",
+        metavar="DIR",
+        help="the folder of the BLiMP data, to test the model's grammar (default: skip this test)",
+    )
+    add(
+        "--max-probe",
+        type=bounded(int, 1),
+        default=30,
+        help="during training, test this many facts of each kind in LAMA, and a tenth as many "
+        "sentence pairs for each rule of grammar in BLiMP",
+    )
 
 
 def read_probes(tokenizer: Tokenizer, args: argparse.Namespace) -> dict[str, Measure]:
-    """The probes whose flag is given, each as a function of the model."""
+    """Read the probes that were asked for. Each is returned as a function that scores a model."""
     probes: dict[str, Measure] = {}
     if args.memory_colors:
         questions = read_questions(Path(args.memory_colors))
@@ -77,7 +96,7 @@ def _items(groups: Sequence[Group[_Row]], is_right: Iterable[bool]) -> Items:
 def breakdown(
     groups: Sequence[Group[_Row]], items: Items
 ) -> tuple[dict[str, float], dict[str, float]]:
-    """The score of each group, and of each category as the mean of its groups."""
+    """Return each group's score, and each category's score as the mean over its groups."""
     values = iter(items.values)
     scores = {group.name: fmean([next(values) for _ in group.rows]) for group in groups}
     categories = {}
@@ -87,7 +106,7 @@ def breakdown(
 
 
 def _row_files(folder: Path) -> dict[str, Path]:
-    """A folder's files of rows, by their name up to the first dot."""
+    """Find a folder's JSON Lines files, keyed by their name up to the first dot."""
     endings = (".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz")
     files = [path for path in sorted(folder.glob("[!.]*")) if path.name.lower().endswith(endings)]
     return {path.name.split(".")[0]: path for path in files}
@@ -104,7 +123,7 @@ def _fitting(tokenizer: Tokenizer, ids: list[int], text: str) -> list[int]:
 
 
 def read_blimp(folder: Path) -> list[Group[tuple[str, str]]]:
-    """Each paradigm's pairs of a good and a bad sentence."""
+    """Read each paradigm's pairs of a grammatical and an ungrammatical sentence."""
     files = _row_files(folder) or _row_files(folder / "data")
     if not files:
         raise InputError(f"{folder} has no .jsonl file of BLiMP; see `data_prep.py download blimp`")
@@ -128,7 +147,7 @@ def read_blimp(folder: Path) -> list[Group[tuple[str, str]]]:
 def pseudo_log_likelihoods(
     tokenizer: Tokenizer, sentences: list[str], model: Model, max_tokens: int
 ) -> np.ndarray:
-    """Mask each token of a sentence in turn, and sum its log-probability."""
+    """Rate each sentence: mask each of its tokens in turn, and sum their log-probabilities."""
     encoded = tokenizer(sentences, split_special_tokens=True, return_special_tokens_mask=True)
     copies, owners = [], []
     for n, sentence in enumerate(sentences):
@@ -161,10 +180,10 @@ def score_blimp(
 
 
 def read_lama(folder: Path, tokenizer: Tokenizer) -> tuple[list[Group[Tokens]], list[int]]:
-    """Each relation's facts with the object masked, and the tokens that an answer is chosen from.
+    """Read each relation's facts with the answer masked, and the tokens to choose answers from.
 
-    Those are the words of the common vocabulary that are one token of this model, or without its
-    file, all tokens.
+    Those tokens are the words of LAMA's common vocabulary that are a single token for this model.
+    If the folder has no such vocabulary, any token can be the answer.
     """
 
     @cache
@@ -205,7 +224,10 @@ def read_lama(folder: Path, tokenizer: Tokenizer) -> tuple[list[Group[Tokens]], 
 
 
 def _clozes(tokenizer: Tokenizer, template: str, facts: list[tuple[str, int]]) -> list[Tokens]:
-    """The two sides of the mask are tokenised apart, so a "[MASK]" in a subject stays text."""
+    """Fill in the template for each fact, with a mask in place of the answer.
+
+    The two sides of the mask are tokenised separately, so a "[MASK]" in a subject stays plain text.
+    """
     sides = []
     for side in template.split("[Y]"):
         texts = [side.replace("[X]", subject).rstrip() for subject, _ in facts]
@@ -235,7 +257,7 @@ def score_lama(
 
 
 def read_questions(folder: Path) -> Questions:
-    """For each template, every object's sentence and colour."""
+    """For each template, list every object's sentence and its right colour."""
     objects, path = [], stored_as(folder / "memory_colors.jsonl")
     for place, row in data_prep.read_rows(path, ["item", "label"], ["descriptor"]):
         color = row["label"].strip().lower().replace("gray", "grey")
@@ -266,7 +288,7 @@ def color_tokens(tokenizer: Tokenizer) -> list[int]:
 
 
 def encode(tokenizer: Tokenizer, sentence: str) -> Tokens:
-    """Here, unlike in a corpus, [MASK] and [SEP] are control tokens."""
+    """Tokenise a question. Its "[MASK]" and "[SEP]" become special tokens, unlike in a corpus."""
     text = sentence.replace("[MASK]", tokenizer.mask_token).replace("[SEP]", tokenizer.sep_token)
     ids = tokenizer(text, split_special_tokens=False)["input_ids"]
     return Tokens(ids, positions=[ids.index(tokenizer.mask_token_id)])
@@ -275,7 +297,7 @@ def encode(tokenizer: Tokenizer, sentence: str) -> Tokens:
 def answer_colors(
     tokenizer: Tokenizer, questions: Questions, model: Model, max_tokens: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The likeliest colour for each template and object, and whether it is right."""
+    """Return the likeliest colour for each template and object, and whether it is right."""
     colors = color_tokens(tokenizer)
     inputs = [encode(tokenizer, sentence) for rows in questions.values() for sentence, _ in rows]
     best = [COLORS[colors.index(word)] for word in best_words(model, inputs, colors, max_tokens)]
@@ -285,7 +307,7 @@ def answer_colors(
 
 
 def color_items(questions: Questions, is_right: np.ndarray) -> Items:
-    """An item is an object, since its templates are not independent of each other."""
+    """Make one item of each object, since its answers to the templates are not independent."""
     scores = (100 * is_right.mean(0)).tolist()
     return Items(scores, [1.0] * len(scores), digest_of(questions))
 

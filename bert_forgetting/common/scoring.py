@@ -30,13 +30,13 @@ class Items:
 
     values: list[float]
     weights: list[float]
-    digest: str  # of the items themselves: only scores with the same one can be paired
+    digest: str  # a hash of the items; two scores can be paired only if it is the same
 
     def mean(self) -> float:
         return fmean(self.values, self.weights) if self.values else 0.0
 
     def interval(self) -> float:
-        """Half the width of the mean's 95% interval, for the sampling of items."""
+        """Return half the width of the mean's 95% interval, taking the items as a random sample."""
         count = len(self.values)
         if count < 2:
             return 0.0
@@ -48,7 +48,7 @@ class Items:
         return replace(self, values=np.subtract(self.values, other.values).tolist())
 
 
-Measure = Callable[[Model, int], Items]  # of a model, within a micro-batch's budget of tokens
+Measure = Callable[[Model, int], Items]  # takes a model and the most tokens in a forward pass
 
 
 def digest_of(items: object) -> str:
@@ -62,7 +62,7 @@ def _at_masks(
     max_tokens: int,
     value_of: Callable[[Tensor, list[Tokens]], Tensor],
 ) -> list[float]:
-    """Each text's sum of a value of the logits over its masks, on all processes, in order."""
+    """For each text, sum `value_of` its logits over its masks. The processes share the texts."""
     model.eval()
     share = range(rank(), len(texts), eval.world_size())
     sums = []
@@ -77,7 +77,7 @@ def _at_masks(
 
 
 def text_losses(model: Model, texts: Sequence[Tokens], max_tokens: int) -> list[float]:
-    """Each text's cross-entropy, summed over its masked tokens."""
+    """Return each text's cross-entropy, summed over its masked tokens."""
 
     def losses(logits: Tensor, batch: list[Tokens]) -> Tensor:
         targets = upload([target for tokens in batch for target in tokens.targets], logits.device)
@@ -89,14 +89,14 @@ def text_losses(model: Model, texts: Sequence[Tokens], max_tokens: int) -> list[
 def best_words(
     model: Model, texts: Sequence[Tokens], candidates: Sequence[int], max_tokens: int
 ) -> list[int]:
-    """For each text with one mask, the likeliest of the candidate tokens."""
+    """For each text, which must have one mask, return the likeliest of the candidate tokens."""
     ids = upload(candidates, model.device)
     best = _at_masks(model, texts, max_tokens, lambda logits, _: logits[:, ids].argmax(-1))
     return [candidates[int(place)] for place in best]
 
 
 def held_out_loss(texts: Sequence[Tokens], model: Model, max_tokens: int) -> Items:
-    """The mean loss of a masked token. An item is a text, weighted by its count of masks."""
+    """Measure the mean loss per masked token. Each text is an item, weighted by its masks."""
     texts = [tokens for tokens in texts if tokens.targets]
     counts = [len(tokens.targets) for tokens in texts]
     means = np.divide(text_losses(model, texts, max_tokens), counts).tolist()

@@ -1,4 +1,4 @@
-"""A study's results as text: the scores, the paired changes, the ranking, and what to look at."""
+"""Write a study's results as text: the scores, the paired changes, the ranking and a summary."""
 
 from statistics import fmean, stdev
 from typing import Any
@@ -21,7 +21,11 @@ Records = dict[str, list[dict[str, Any]]]  # by model, the stages' results for e
 
 
 def tabulate(records: Records) -> tuple[dict[str, Column], dict[str, float], set[tuple[str, str]]]:
-    """The table's columns, each one's majority baseline, and the cells of constant predictors."""
+    """Return the table's columns, each column's majority baseline, and the constant predictors.
+
+    The majority baseline is the score of always answering the commonest label. A constant predictor
+    is a model that gave the same answer to every question of a task.
+    """
     columns: dict[str, Column] = {}
     majority, constant = {}, set()
     for model, seeds in records.items():
@@ -70,8 +74,10 @@ def markdown(records: Records, title: str) -> str:
         notes.append("± is the standard deviation over seeds.")
     if any("overall" in heading for heading in columns):
         notes.append("A task's score is the mean of its metrics on the development set.")
+    if majority:
+        notes.append("The row majority is the score of always answering the commonest label.")
     if constant:
-        notes.append("† marks a constant predictor, on any seed.")
+        notes.append("† marks a constant predictor: on some seed, it always gave the same answer.")
     return "\n".join([f"# {title}", "", *table_lines(rows, markdown=True), "", *notes, ""])
 
 
@@ -83,7 +89,7 @@ def _change(changes: Changes, name: str) -> str:
 
 
 def _harm(changes: Changes, name: str) -> int:
-    """1 if the change is for the worse beyond its interval, -1 if for the better, and else 0."""
+    """Return 1 if a change is clearly for the worse, -1 if for the better, and else 0."""
     difference, interval = changes.get(name, (0, 0))
     if abs(difference) <= interval:
         return 0
@@ -108,7 +114,7 @@ def ranking_table(comparison: Comparison) -> list[str]:
 
 
 def findings(comparison: Comparison) -> list[str]:
-    """What mlm lost beyond the interval, and which runs lost less or more."""
+    """Say what mlm clearly lost, and which of the other methods lost less or more."""
 
     def listed(changes: Changes, names: list[str]) -> str:
         return ", ".join(f"{TITLES[name]} {_change(changes, name)}" for name in names)
@@ -136,14 +142,14 @@ def paired_markdown(comparison: Comparison) -> str:
     if not any(comparison["changes"].values()):
         return ""
     lines = ["", "## Change from the base model", "", *change_table(comparison["changes"]), ""]
-    lines += ["Paired by item; here ± is half the width of a 95% interval.", ""]
+    lines += ["Each change is measured item by item, and here ± gives its 95% interval.", ""]
     if comparison["ranking"]:
         title = (
             f"## Least forgetting first, at caption loss {comparison['equal_captions_loss']:.3f}"
         )
         lines += [title, "", *ranking_table(comparison), ""]
     lines += ["## What to look at", "", *(f"- {line}" for line in findings(comparison))]
-    lines.append("- curves.png: what each run learns (left) beside what it loses (right).")
+    lines.append("- curves.png shows what each run learns (left) beside what it loses (right).")
     if any(row.keys() & LOST for row in comparison["changes"].values()):
-        lines.append("- tradeoff.png: a point a method. Low and to the right is best.")
+        lines.append("- tradeoff.png has a point for each method. The best are low and far right.")
     return "\n".join([*lines, ""])

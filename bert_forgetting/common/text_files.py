@@ -1,7 +1,7 @@
-"""Files to texts, each with its image where the file names one.
+"""Read the texts of a file, each with the name of its image if the file gives one.
 
-Reads COCO, Visual Genome, SBU and Karpathy's JSON, JSON Lines, Conceptual Captions, Flickr's lists,
-tables with a header, and plain text, each also as .gz.
+The layouts understood are the JSON of COCO, Visual Genome, SBU and Karpathy, JSON Lines, Conceptual
+Captions, Flickr's lists, tables with a header, and plain text. Each may be compressed as .gz.
 """
 
 import contextlib
@@ -40,14 +40,14 @@ _NOT_TEXT = (".gz", ".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".parquet", "
 
 
 def stored_as(path: Path) -> Path:
-    """The file itself or, if only that is there, its .gz or .ndjson form."""
+    """Return the path or, if only its .gz or .ndjson form exists, the path of that form."""
     names = [path.name, path.name.replace(".jsonl", ".ndjson")]
     forms = [path.with_name(name + packed) for name in names for packed in ("", ".gz")]
     return next((form for form in forms if form.exists()), path)
 
 
 def is_quoted(cell: str) -> bool:
-    """Whether a cell is in quotes as a spreadsheet writes them: doubled inside."""
+    """Tell whether a cell is quoted as a spreadsheet does it, with inner quotes doubled."""
     return bool(re.fullmatch(r'"(?:[^"]|"")*"', cell))
 
 
@@ -57,19 +57,20 @@ def unquoted(cell: str) -> str:
 
 @dataclass
 class _Found:
-    """What stays of a JSON object once it is parsed, so that no tree of them builds up."""
+    """A summary that replaces each parsed JSON object, so that a large file takes little memory."""
 
     may_hold_text: bool
-    without_image: list[str]  # an object around this one may yet name it
+    without_image: list[str]  # texts whose image an enclosing object may still name
     image: object = None  # as in {"image": {"path": "a.jpg"}, "caption": ...}
 
 
 def read_texts(
     path: Path, add: Callable[[str, object], None], encoding: str = "utf-8", is_older: bool = False
 ) -> None:
-    """Hand each text of a file to `add`, with its image or None.
+    """Call `add(text, image)` for each text of a file. The image is None if the file names none.
 
-    `is_older` asks for the images that a run of an earlier release saw.
+    With `is_older`, images are recognised as an earlier release did it, so that its runs can
+    resume.
     """
     _Reader(path, add, encoding, is_older).read()
 
@@ -101,7 +102,7 @@ class _Reader:
         return (line.rstrip("\r\n") for line in lines)
 
     def _image_of(self, row: Mapping[str, object], text_fields: Container[str]) -> object:
-        """A row's image: in a usual field, else any image's file name, else in a likely field."""
+        """Find a row's image: a usual field, else an image's file name, else a likely field."""
         names = [name for name in _IMAGE_FIELDS if name in row]
         if self.is_older:
             return row[names[0]] if names and not isinstance(row[names[0]], _Found) else None
@@ -183,13 +184,13 @@ class _Reader:
                 self._take_line(number, line, is_table)
 
     def _header(self, head: list[str], is_table: bool) -> tuple[int, str, list[str]] | None:
-        """The line number, delimiter and names of a header that names a column of text."""
+        """Find a header with a column of text, and return its line number, delimiter and names."""
         for (number, line), delimiter in itertools.product(enumerate(head, 1), ",;\t|"):
             cells = next(csv.reader([line[:2000]], delimiter=delimiter, skipinitialspace=True))
             names = ["_".join(cell.lower().split()) for cell in cells]
             if not _text_columns(names) or "://" in line:
                 continue
-            # A line of prose may hold "text" between commas, so it takes a second sign.
+            # A line of prose may hold "text" between commas, so a header needs more evidence.
             has_image = bool(set(names) & {"id", *_IMAGE_FIELDS})
             if not self.is_older and len(names) == 2:
                 has_image |= any(map(_OTHER_IMAGE_FIELD.fullmatch, names))
@@ -210,7 +211,7 @@ class _Reader:
     def _loose_rows(
         self, lines: Iterable[tuple[int, str]], delimiter: str, names: list[str]
     ) -> Iterator[dict[str, str]]:
-        """A row a line, as in Flickr's lists, whose last cell holds quotes and commas unquoted."""
+        """Read one row from each line. As in Flickr's lists, the last cell may hold commas."""
         ends_in_text, odd, count = _text_columns(names) == names[-1:], [], 0
         for number, line in lines:
             if ends_in_text:
@@ -273,7 +274,7 @@ def _listed(value: object) -> list[object]:
 
 
 def _text_columns(names: list[str]) -> list[str]:
-    """The one column of text, or else the numbered ones: caption_0, caption_1 and so on."""
+    """Return the one column of text, or else the numbered ones: caption_0, caption_1 and so on."""
     for name in (*_TEXT_FIELDS, "captions", "comment", *_MORE_TEXT_FIELDS):
         if name in names:
             return [name]

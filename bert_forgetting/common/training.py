@@ -1,4 +1,4 @@
-"""What the training scripts share around their loop: `backward`, and scoring as training goes."""
+"""The helpers around the training scripts' loop: the backward pass, and scoring during training."""
 
 import argparse
 import json
@@ -24,14 +24,18 @@ __all__ = [
 
 
 def backward_into(grad: Tensor, model: Model, max_tokens: int) -> Backward:
-    """`backward(loss_of, examples, count)`, which adds to `grad` a micro-batch at a time."""
+    """Make the function `backward(loss_of, examples, count)`, which adds a gradient to `grad`.
+
+    The gradient is that of `loss_of(examples) / count`. To bound the memory used, it is computed in
+    parts of at most `max_tokens` tokens.
+    """
     return partial(add_gradient, model, grad, max_tokens)
 
 
 def read_measures(
     tokenizer: Tokenizer, args: argparse.Namespace, corpora: dict[str, corpus.Corpus]
 ) -> dict[str, Measure]:
-    """The held-out losses, and the probes whose flag is given."""
+    """List what to score during training: the held-out losses, and the probes asked for."""
     corpus.fit_to_model(tokenizer, args, corpora)
     held_out = corpus.held_out_sets(tokenizer, args, corpora)
     losses = {name: partial(held_out_loss, texts) for name, texts in held_out.items()}
@@ -40,10 +44,10 @@ def read_measures(
 
 @dataclass
 class Monitor:
-    """Scores the learner at the start, every --eval-every steps and at the end, into scores/.
+    """Scores the model at the start, every --eval-every steps and at the end, and writes scores/.
 
-    With --steps it keeps the weights of the best held-out caption loss, in `state`, so that a
-    checkpoint holds them. Make it before a checkpoint is restored.
+    With --steps, it also keeps the weights that had the lowest held-out caption loss. It keeps them
+    in `state`, so that checkpoints hold them too. Create the monitor before restoring a checkpoint.
     """
 
     run: Run
@@ -63,7 +67,7 @@ class Monitor:
             self.state["best_step"] = torch.tensor(0)
 
     def after_step(self, step: int) -> eval.Terms:
-        """The learner's scores, if they are due."""
+        """Score the model if it is time to, and return the scores."""
         done = step + 1
         if done % self.run.config["eval_every"] and done < self.steps:
             return {}
@@ -76,7 +80,7 @@ class Monitor:
         return dict(scores)
 
     def restore_kept_weights(self) -> dict[str, object]:
-        """Put the best or else the last learner into the model, and give the run's results."""
+        """Load the weights to save, the best or else the last, and return the run's results."""
         self.state["theta"].copy_(self.state.get("best", self.learner))
         losses = [name for name in self.measures if name.endswith("_loss")]
         budget = self.run.config["micro_batch_tokens"]
