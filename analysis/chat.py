@@ -1,10 +1,10 @@
-"""Talk to a finished run or an exported model, under the system prompt that it was trained with.
-
-Type a message and press Enter. An empty line starts a new conversation, and Ctrl-D ends the chat.
-The model always takes its likeliest word, as it does when it is scored.
+"""Chat with the model of a finished run, or with an exported model.
 
     python analysis/chat.py runs/april
-    python analysis/chat.py my-model
+
+Type a message and press Enter. An empty line starts a new conversation, and Ctrl-D ends the chat.
+The model gets the system prompt that it was trained with. It always writes its likeliest token, as
+it does when it is scored.
 """
 
 import argparse
@@ -29,16 +29,34 @@ from ilora_core.run.processes import default_dtype, device, start_processes, wor
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = data_prep.FlagParser(__doc__)
     add = parser.add_argument
-    add("source", metavar="RUN", help="a finished run, an export, or any model's name or folder")
-    add("--system", metavar="TEXT", help="the system prompt (default: that of the training data)")
-    add("--answer-tokens", type=bounded(int, 1), default=256, help="the longest reply, in tokens")
-    add("--model", help="where a run's base model is now (default: where it was)")
-    add("--device", metavar="NAME", help="any torch device (default: CUDA, else MPS, else the CPU)")
+    add(
+        "source",
+        metavar="RUN",
+        help="the folder of a finished run or of an exported model, or any model's Hugging Face "
+        "name",
+    )
+    add(
+        "--system",
+        metavar="TEXT",
+        help="the system prompt to use (default: the one in the training data)",
+    )
+    add("--answer-tokens", type=bounded(int, 1), default=256, help="the most tokens in a reply")
+    add(
+        "--model",
+        help="where the run's base model is, if it has moved (default: where it was during "
+        "training)",
+    )
+    add(
+        "--device",
+        metavar="NAME",
+        help="the torch device to run on, such as cuda or cpu (default: a CUDA GPU if there is "
+        "one, else Apple's MPS, else the CPU)",
+    )
     return parser.parse_args(argv)
 
 
 def _read_source(given: argparse.Namespace) -> tuple[argparse.Namespace, Path | None, str]:
-    """The flags to load the model with, a run's last learner, and the stored system prompt."""
+    """Return the flags to load the model with, the run's last learner, and the system prompt."""
     folder = Path(given.source)
     limits = {"max_prompt_tokens": None, "max_answer_tokens": given.answer_tokens}
     if (folder / "log.jsonl").is_file():
@@ -67,7 +85,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     opening = [turn("system", system)] if system else []
     messages = list(opening)
-    say("Type a message. An empty line starts anew, and Ctrl-D ends the chat.")
+    say("Type a message. An empty line starts a new conversation, and Ctrl-D ends the chat.")
     for line in map(str.strip, sys.stdin):
         # A model with no chat template was trained on single prompts, so it gets no history.
         if not line or not args.chat_template:
@@ -76,7 +94,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             continue
         messages.append(turn("user", line))
         example = example_of(Chat([*messages, turn("assistant", "a")], []), "", "")
-        [tokens] = formatter.passes([example], room, "score")  # the oldest turns go, if need be
+        [tokens] = formatter.passes([example], room, "score")  # drops old turns that do not fit
         [(_, reply)] = predict([replace(example, prompt_ids=cut_middle(tokens.prompt, room))])
         messages.append(turn("assistant", reply))
         show(reply, "")

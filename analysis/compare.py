@@ -1,10 +1,14 @@
-"""Compare runs (Tables 1 and 2, Fig. 3): Acc and BWT after each task, cost, and heatmaps.
+"""Compare finished runs in tables and heatmaps: what each method learned, forgot and cost.
 
-Runs that differ in --seed alone make one row: their mean, and its 95% interval by Student's t. One
-table's intervals also cover the orders and the test set. Runs of per_task.py add forward transfer.
-Writes compare.md, .csv, .json and .png. Each table is a LaTeX file too, the first compare.tex.
+    python analysis/compare.py runs/* --out figures
 
-    python analysis/compare.py runs/* --against er --out DIR
+The main measures are Acc, the mean score on the tasks learned so far, and backward transfer (BWT),
+the mean change in a task's score since it was learned. docs/scores.md defines them all. Runs that
+differ only in --seed share a row, which shows their mean and its 95% interval.
+
+The script writes compare.md, .csv, .json and .png. Each LaTeX table has a file of its own: the
+summary is compare.tex, and the others are compare-NAME.tex. They correspond to Tables 1 and 2 and
+Figure 3 of the I-LoRA paper.
 """
 
 import argparse
@@ -39,16 +43,38 @@ TITLES = {
     "acc": "Acc after each task (the paper's Table 1)",
     "bwt": "BWT after each task (the paper's Table 2)",
 }
-NOTE = "± is half the 95% interval over seeds, or as the title says; one run gives none."
+NOTE = "± gives the 95% interval, over seeds unless the title says more. A single run has none."
 
 
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = data_prep.FlagParser(__doc__)
     add = parser.add_argument
-    add("runs", nargs="+", type=Path, metavar="RUN", help="finished runs on the same data")
-    add("--out", type=Path, required=True, metavar="DIR")
-    add("--against", metavar="ROW", help="for paired differences (default: er, or the first)")
-    add("--average-orders", action="store_true", help="take runs whose tasks differ in order")
+    add(
+        "runs",
+        nargs="+",
+        type=Path,
+        metavar="RUN",
+        help="the folders of finished runs on the same data",
+    )
+    add(
+        "--out",
+        type=Path,
+        required=True,
+        metavar="DIR",
+        help="the folder to write the tables and the picture to",
+    )
+    add(
+        "--against",
+        metavar="ROW",
+        help="the row that the others are compared with, seed by seed (default: er if it is "
+        "there, else the first row)",
+    )
+    add(
+        "--average-orders",
+        action="store_true",
+        help="accept runs that learned the same tasks in different orders, and average over the "
+        "orders",
+    )
     return parser.parse_args(argv)
 
 
@@ -77,12 +103,12 @@ def figures(run: Finished, columns: Sequence[str], per_task: Sequence[Finished] 
 
 
 def _from_matrix(per_task: Sequence[Finished]) -> list[str]:
-    """The measures that are worked out here, since a stored run need not have them."""
+    """Name the measures that are computed here, since a stored run may not have them."""
     return ["forgetting", "forward transfer"] if per_task else ["forgetting"]
 
 
 def grouped(finished: Sequence[Finished]) -> Groups:
-    """Runs by row and seed. Each seed must have each order once, or a single order of its own."""
+    """Group the runs by row and seed. Each seed must have every order, or one of its own."""
     groups: Groups = {}
     orders: dict[int, set[tuple[str, ...]]] = {}
     for run in finished:
@@ -106,7 +132,7 @@ def grouped(finished: Sequence[Finished]) -> Groups:
 
 
 def tabulate(groups: Groups, columns: Sequence[str], against: str) -> dict[str, Table]:
-    """Estimates by table, row and column. A seed counts once, as its mean over the orders."""
+    """Estimate every cell of every table. A seed counts once, as its mean over the orders."""
     rows = {n: [run for own in seeds.values() for run in own] for n, seeds in groups.items()}
     per_task = next((row for row in rows.values() if row[0].flags["method"] == "per_task"), [])
     by_seed: dict[str, dict[int, Figures]] = {label: {} for label in groups}
@@ -185,7 +211,7 @@ def as_markdown(results: dict[str, Any]) -> str:
 
 
 def as_csv(results: dict[str, Any]) -> str:
-    def text(name: str) -> str:  # a spreadsheet would make a formula, a number or a date of it
+    def text(name: str) -> str:  # stops a spreadsheet from reading a name as a formula or number
         return f"'{name}" if re.match(r"\s*[=+\-@]|[\d\s.,:/eE+\-]+$", name) else name
 
     file = io.StringIO()
@@ -197,7 +223,7 @@ def as_csv(results: dict[str, Any]) -> str:
                 numbers = [cell["mean"], cell["interval"], len(cell["values"])]
                 writer.writerow([name, text(label), text(column), *numbers])
     content = file.getvalue()
-    return content if content.isascii() else "\ufeff" + content  # the mark is for Excel
+    return content if content.isascii() else "\ufeff" + content  # tells Excel it is UTF-8
 
 
 def as_latex(results: dict[str, Any], name: str) -> str:
@@ -217,7 +243,7 @@ def as_latex(results: dict[str, Any], name: str) -> str:
 
 
 def mean_matrix(group: Sequence[Finished]) -> dict[str, Any]:
-    """The results of the first run, with each score averaged over all of them."""
+    """Return the runs' score matrix, with each score averaged over all of them."""
 
     def mean_row(rows: Iterable[Sequence[float | None]]) -> list[float | None]:
         return [mean_or_none(cells) for cells in zip(*rows, strict=True)]

@@ -1,10 +1,14 @@
-"""Mode connectivity (Fig. 1): scores and loss on the line between the learners of adjacent tasks.
+"""Blend the weights that a run had after two successive tasks, and score each blend.
 
-Eq. 2: φ(λ) = (1 − λ)·θ_t + λ·θ_{t+1}. Acc-Pre is the mean score on the tasks up to t, Acc-Cur the
-score on task t + 1, and Acc-All the mean over both.
+    torchrun analysis/connectivity.py runs/seq runs/er --out figures
 
-    torchrun analysis/connectivity.py RUN... --out DIR
-    torchrun analysis/connectivity.py RUN --space product --points 21 --save-best --out DIR
+A blend is (1 − λ)·θ_old + λ·θ_new, for λ from 0 to 1, where θ_old and θ_new are the weights before
+and after a task. If the loss stays low all along this path, an average of the weights may serve
+both tasks. That is called mode connectivity, and it is the idea behind I-LoRA (its paper's Figure
+1).
+
+The results show the mean score on the earlier tasks (Acc-Pre), the score on the new task (Acc-Cur),
+the mean over all of those tasks (Acc-All), and the loss. See docs/analyses.md.
 """
 
 import argparse
@@ -41,31 +45,60 @@ SPACES = {"factor": "A and B mixed apart", "product": "the product B·A mixed"}
 
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = data_prep.FlagParser(__doc__)
-    runs.add_flags(parser)
     add = parser.add_argument
-    add("runs", nargs="+", type=Path, metavar="RUN", help="finished runs on the same data")
-    add("--data", nargs="+", metavar="PATH", help="where the runs' data is now")
-    add("--points", type=bounded(int, 2), default=11, help="values of λ, both ends included")
-    add("--space", choices=SPACES, default="factor", help="mix LoRA's factors, or their product")
-    add("--save-best", action="store_true", help="save the learner at each path's best λ")
+    add(
+        "runs",
+        nargs="+",
+        type=Path,
+        metavar="RUN",
+        help="the folders of finished runs on the same data",
+    )
+    add(
+        "--data",
+        nargs="+",
+        metavar="PATH",
+        help="where the runs' data is, if it has moved (default: where it was during training)",
+    )
+    add(
+        "--points",
+        type=bounded(int, 2),
+        default=11,
+        help="the number of blends to score on each path, including both ends",
+    )
+    add(
+        "--space",
+        choices=SPACES,
+        default="factor",
+        help="how to blend LoRA's change B·A: factor blends A and B separately, as the paper "
+        "does, and product blends the products B·A",
+    )
+    add(
+        "--save-best",
+        action="store_true",
+        help="also save the blend with the best validation score on each path",
+    )
+    runs.add_flags(parser)
     return parser.parse_args(argv)
 
 
 def interpolate(start: Weights, end: Weights, share: float, space: str) -> Weights:
-    """φ(λ). A mix of two products is one of twice the rank: [(1 − λ)·B₀, λ·B₁]·[A₀; A₁]."""
+    """Blend two learners' weights, with `share` as λ (the paper's Eq. 2).
+
+    A blend of two products B·A is itself a product, of twice the rank: [(1 − λ)·B₀, λ·B₁]·[A₀; A₁].
+    """
     mixed = {}
     for name, old in start.items():
         if space == "product" and (".lora_A." in name or name.endswith("lora_embedding_A")):
             mixed[name] = torch.cat([old, end[name]])
         elif space == "product" and (".lora_B." in name or name.endswith("lora_embedding_B")):
             mixed[name] = torch.cat([(1 - share) * old, share * end[name]], dim=1)
-        else:  # a whole number, such as how many prompts to take, is a setting and no weight
+        else:  # an integer, such as the number of prompts to use, is a setting and is not blended
             mixed[name] = old.lerp(end[name], share) if old.is_floating_point() else old
     return mixed
 
 
 def save_point(like: Path, weights: Weights, space: str, folder: Path) -> None:
-    """Write a point of a path as a learner of the same form as its ends."""
+    """Save blended weights in the same form as the saved learner `like`."""
     folder.mkdir()
     for path in filter(Path.is_file, like.iterdir()):
         if path.suffix == ".safetensors":
@@ -113,9 +146,9 @@ def check_has_paths(run: Finished, space: str) -> None:
 
 
 def validation_tasks(run: Finished, args: argparse.Namespace, tasks: list[Task]) -> list[Task]:
-    """Each task with the examples that choose λ as its `test`. None of them is a test example.
+    """Copy the tasks, and replace each `test` with the examples that λ is chosen on.
 
-    A task with no eval file has only examples that it was trained on to offer.
+    None of them is a test example. A task with no eval file has to use its training examples.
     """
     if args.split == "eval":
         return tasks
@@ -144,7 +177,7 @@ def mean_loss(learner: causal_lm.Learner, task: Task, max_tokens: int) -> float:
 
 
 def barrier(shares: Sequence[float], losses: Sequence[float]) -> float:
-    """How far the loss rises above the straight line between its ends."""
+    """Return how far the loss rises above the straight line between its two ends."""
     line = [(1 - share) * losses[0] + share * losses[-1] for share in shares]
     return max(loss - level for loss, level in zip(losses, line, strict=True))
 
@@ -152,7 +185,7 @@ def barrier(shares: Sequence[float], losses: Sequence[float]) -> float:
 def summarize(shares: list[float], points: list[dict[str, list[float]]]) -> dict[str, Any]:
     path = {key: [point[key] for point in points] for key in points[0]}
     loss, validation = ([*map(fmean, path[key])] for key in ("losses", "validation_scores"))
-    # Of equal scores, which small sets often give, the best is the one nearest the new learner.
+    # Small sets often give equal scores. A tie goes to the blend that is nearest the new learner.
     best = max(range(len(shares)), key=lambda i: (round(validation[i], 9), i))
     return {
         "lambda": shares,
@@ -169,7 +202,7 @@ def summarize(shares: list[float], points: list[dict[str, list[float]]]) -> dict
 def walk(
     run: Finished, number: int, given: argparse.Namespace, output: runs.Output
 ) -> list[dict[str, Any]]:
-    """Every path of one run."""
+    """Score the path between each two successive learners of one run."""
     args, space = runs.flags_of(run, given), given.space
     tokenizer, tasks = (
         causal_lm.load_tokenizer(args, run.learners[0]),
@@ -215,7 +248,7 @@ def walk(
 
 def draw(results: dict[str, Any]) -> Figure:
     rows = {"acc_pre": "Acc-Pre", "acc_cur": "Acc-Cur", "acc_all": "Acc-All"}
-    rows["loss"] = "loss, all tasks (nats a token)"
+    rows["loss"] = "loss, all tasks (nats per token)"
     names = style.task_names(results["tasks"])
     figure = style.figure(max(5.5, 0.7 + 2.9 * (len(names) - 1)), 9.4)
     panels = figure.subplots(len(rows), len(names) - 1, sharex=True, squeeze=False)

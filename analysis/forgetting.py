@@ -1,36 +1,28 @@
-"""How much has tuning changed a model? For a run, any PEFT adapter, or a whole tuned model.
-
-The base model writes fresh samples. On them come the KL from the base to the tuned model, and how
-often both rank the same token first. Both answer easy general questions and follow instructions,
-under the run's system prompt, and a page shows their answers side by side.
-A picture shows the task's score against the KL, as the change is scaled from 0 to 1.
+"""Measure how much fine-tuning has changed a model, and what general ability it has lost.
 
     python analysis/forgetting.py RUN --out DIR --ask "Say hello in Spanish."
-    python analysis/forgetting.py --model BASE --adapter DIR --out DIR --max-kl 0.1
-    python analysis/forgetting.py --model BASE --tuned MODEL --out DIR --text notes.txt
 
+Give it a finished run, any PEFT adapter (--adapter), or a whole fine-tuned model (--tuned). The
+base model writes some texts, and both models predict each token of them. The KL divergence between
+their predictions is 0 if nothing has changed, and grows as they differ. Both models also answer
+easy questions and follow simple instructions, and forgetting.html shows their answers side by side.
 docs/one-data-set.md explains the figures.
 """
 
 import argparse
 import gc
-import math
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import fmean
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 import causal_lm
 import data_prep
 import eval
-from analysis.common import forgetting_page, runs
+from analysis.common import drift, forgetting_page, runs
 from analysis.common.forgetting_page import Answer, Measured
 from analysis.common.plain_learner import PlainLearner
 from analysis.common.texts import read_texts, text_windows
@@ -40,54 +32,114 @@ from ilora_core.model import plain
 from ilora_core.model.tokenizer import load_config
 from ilora_core.run.base_model import model_digest
 from ilora_core.run.finished import Finished
-from ilora_core.run.gradients import group_by_length
 from ilora_core.run.processes import default_dtype, device, rank, start_processes, world_size
 from ilora_core.scoring import instructions, questions
 
 _WINDOW = 256  # tokens of a --text that are read at a time
 
 
-@dataclass
-class _Probes:
-    """What every model is measured on."""
-
-    tokenizer: PreTrainedTokenizerBase
-    tasks: list[Task]
-    prompts: list[Task]  # those of --ask, the built-in questions, and the built-in instructions
-    texts: dict[str, list[Example]]
-    samples: list[Example]  # this process's share
-    targets: dict[int, Tensor]  # the base model's logits on each, so that it can leave the device
-
-
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = data_prep.FlagParser(__doc__)
-    runs.add_flags(parser)
     add, count = parser.add_argument, bounded(int, 1)
-    add("run", nargs="?", type=Path, metavar="RUN", help="a finished run, for its last learner")
-    add("--adapter", type=Path, metavar="DIR", help="or a PEFT adapter of --model")
-    add("--tuned", metavar="MODEL", help="or a whole model that was tuned from --model")
-    add("--ask", nargs="+", default=[], metavar="TEXT", help="more prompts for both to answer")
-    add("--system", metavar="TEXT", help="the system prompt to ask under (default: the run's)")
-    add("--text", nargs="+", default=[], metavar="FILE", help="report the loss on each")
-    add("--max-kl", type=bounded(float, 0), help="exit with status 1 if the KL is above it")
-    add("--data", nargs="+", metavar="PATH", help="tasks to score (default: the run's)")
+    add(
+        "run",
+        nargs="?",
+        type=Path,
+        metavar="RUN",
+        help="the folder of a finished run, which is measured as it was after its last task",
+    )
+    add(
+        "--adapter",
+        type=Path,
+        metavar="DIR",
+        help="the folder of a PEFT adapter to measure, in place of RUN",
+    )
+    add(
+        "--tuned",
+        metavar="MODEL",
+        help="a whole model that was fine-tuned from --model, to measure in place of RUN",
+    )
+    add(
+        "--ask",
+        nargs="+",
+        default=[],
+        metavar="TEXT",
+        help="prompts of your own for both models to answer",
+    )
+    add(
+        "--system",
+        metavar="TEXT",
+        help="the system prompt that both models get (default: the one in the training data)",
+    )
+    add(
+        "--text",
+        nargs="+",
+        default=[],
+        metavar="FILE",
+        help="text files on which to report both models' loss",
+    )
+    add(
+        "--max-kl",
+        type=bounded(float, 0),
+        help="exit with status 1 if the KL divergence is above this (default: no limit)",
+    )
+    add(
+        "--data",
+        nargs="+",
+        metavar="PATH",
+        help="the tasks to score the models on (default: the run's)",
+    )
     add(
         "--chat-template",
         action=argparse.BooleanOptionalAction,
-        help="(default: as in the run, or else if the model has one)",
+        help="whether to ask through the model's chat template (default: as in the run, or else "
+        "yes if the model has one)",
     )
-    add("--scales", nargs="*", type=bounded(float, 0, 1), default=[0.25, 0.5, 0.75], help="to try")
-    add("--samples", type=count, default=48, help="texts that the base model writes")
-    add("--sample-tokens", type=count, default=64, help="the most in a text, or in a chat's turn")
-    add("--answer-tokens", type=count, default=64, help="the most in an answer to a question")
-    add("--text-tokens", type=bounded(int, 2), default=16384, help="the most read of each --text")
-    add("--max-test", type=count, default=50, help="scored examples per task")
-    add("--seed", type=bounded(int, 0), default=0, help="picks the samples")
+    add(
+        "--scales",
+        nargs="*",
+        type=bounded(float, 0, 1),
+        default=[0.25, 0.5, 0.75],
+        help="also measure the base model with these fractions of the fine-tuning's change; give "
+        "no number to skip that",
+    )
+    add(
+        "--samples",
+        type=count,
+        default=48,
+        help="the number of texts that the base model writes, to measure the KL divergence on",
+    )
+    add(
+        "--sample-tokens",
+        type=count,
+        default=64,
+        help="the most tokens in each of the base model's texts, or in each turn of a chat",
+    )
+    add(
+        "--answer-tokens",
+        type=count,
+        default=64,
+        help="the most tokens in an answer to a question or an instruction",
+    )
+    add(
+        "--text-tokens",
+        type=bounded(int, 2),
+        default=16384,
+        help="the most tokens to read from each --text file",
+    )
+    add("--max-test", type=count, default=50, help="score at most this many examples of each task")
+    add(
+        "--seed",
+        type=bounded(int, 0),
+        default=0,
+        help="the random seed for the texts that the base model writes",
+    )
+    runs.add_flags(parser)
     return parser.parse_args(argv)
 
 
 def _read_source(given: argparse.Namespace) -> tuple[argparse.Namespace, Finished | None]:
-    """The flags to load the base model and the data with, and the run if there is one."""
+    """Return the flags to load the base model and the data with, and the run if there is one."""
     if [given.run, given.adapter, given.tuned].count(None) != 2:
         raise InputError("name one tuned model: RUN, --adapter DIR or --model BASE --tuned MODEL")
     if given.run and (given.run / "adapter_config.json").is_file():
@@ -111,7 +163,7 @@ def _read_source(given: argparse.Namespace) -> tuple[argparse.Namespace, Finishe
         args.dtype = given.dtype or default_dtype(device(given.device))
     if given.chat_template is not None:
         args.chat_template = given.chat_template
-    causal_lm.load_tokenizer(args)  # which chooses the chat template, if nothing else has
+    causal_lm.load_tokenizer(args)  # this also decides on the chat template, if that is still open
     return args, run
 
 
@@ -141,89 +193,9 @@ def _prompts(
     instructed = [questions.as_asked(text, chat) for text in instructions.INSTRUCTIONS]
     return [
         task("your prompts", "edit", given.ask),
-        task("questions", "edit" if chat else "exact", general),  # exact stops at the line's end
+        task("questions", "edit" if chat else "exact", general),  # exact reads only one line
         task("instructions", "edit", instructed),
     ]
-
-
-@torch.no_grad()
-def _logits(
-    learner: causal_lm.Learner, examples: Sequence[Example], max_tokens: int
-) -> Iterator[tuple[int, Tensor]]:
-    """Each example's index, and the logits that predict its answer."""
-    if isinstance(learner, PlainLearner):
-        yield from enumerate(plain.plain_logits(learner.model, example) for example in examples)
-        return
-    for indices, group, soft in learner.groups(examples, max_tokens):
-        for rows in group_by_length([len(example.ids) for example in group], max_tokens):
-            logits = causal_lm.answer_logits(learner.model, [group[i] for i in rows], soft)
-            parts = logits.split([len(group[i].answer_ids) for i in rows])
-            yield from zip([indices[i] for i in rows], parts, strict=True)
-
-
-def _per_token(total: float, examples: Sequence[Example]) -> float:
-    """A sum over each process's examples, as a mean over the answer tokens of all."""
-    totals, counts = zip(*eval.gather([total, data_prep.answer_count(examples)]), strict=True)
-    if not math.isfinite(sum(totals)):
-        raise InputError("the model's logits are not finite; try --dtype float32")
-    return sum(totals) / sum(counts)
-
-
-def _drift(learner: causal_lm.Learner, probes: _Probes, max_tokens: int) -> tuple[float, float]:
-    """KL(base ‖ learner) and the agreement of their top tokens, on the base's samples."""
-    kl, agreeing = 0.0, 0.0
-    for i, logits in _logits(learner, probes.samples, max_tokens):
-        base, tuned = probes.targets[i].to(logits.device).float(), logits.float()
-        width = min(base.shape[1], tuned.shape[1])  # tuning may have resized the vocabulary
-        log_p, log_q = base[:, :width].log_softmax(-1), tuned.log_softmax(-1)[:, :width]
-        kl += F.kl_div(log_q, log_p, reduction="sum", log_target=True).item()
-        agreeing += (base.argmax(-1) == tuned.argmax(-1)).sum().item()
-    return max(_per_token(kl, probes.samples), 0.0), _per_token(agreeing, probes.samples)
-
-
-def _text_loss(learner: causal_lm.Learner, windows: Sequence[Example], max_tokens: int) -> float:
-    share, total = windows[rank() :: world_size()], 0.0
-    for i, logits in _logits(learner, share, max_tokens):
-        tokens = torch.tensor(share[i].answer_ids).to(logits.device)
-        total += F.cross_entropy(logits.float(), tokens, reduction="sum").item()
-    return _per_token(total, share)
-
-
-def _measure(
-    learner: causal_lm.Learner,
-    scale: float,
-    probes: _Probes,
-    args: argparse.Namespace,
-    answer_tokens: int,
-) -> Measured:
-    say(f"Measuring at scale {scale:g}")
-    max_tokens = causal_lm.micro_batch_tokens(learner.model, args)
-    kl, agreement = _drift(learner, probes, max_tokens) if scale else (0.0, 1.0)
-    limited = argparse.Namespace(**vars(args) | {"max_answer_tokens": answer_tokens})
-    predict = learner.predictor(probes.tokenizer, limited)
-
-    def answers_to(task: Task) -> list[str]:
-        return [row["prediction"] for row in eval.predict_task(task, predict)]
-
-    is_an_end = scale in (0, 1)  # the scales between them get the quick measures alone
-    asked, general, instructed = probes.prompts
-    answers = answers_to(general)
-    right = map(questions.is_right, questions.QUESTIONS, answers)
-    if is_an_end:
-        answers = [*answers_to(asked), *answers, *answers_to(instructed)]
-    texts = probes.texts if is_an_end else {}
-    measured: Measured = {
-        "scale": scale,
-        "kl": kl,
-        "agreement": agreement,
-        "questions": 100 * fmean(right),
-        "text_loss": {name: _text_loss(learner, text, max_tokens) for name, text in texts.items()},
-        "answers": answers,
-    }
-    if probes.tasks:
-        predict = learner.predictor(probes.tokenizer, args)
-        measured["task_score"] = fmean(eval.task_score(task, predict) for task in probes.tasks)
-    return measured
 
 
 def _fresh_samples(
@@ -232,7 +204,7 @@ def _fresh_samples(
     given: argparse.Namespace,
     args: argparse.Namespace,
 ) -> list[Example]:
-    """Samples from a seed that training never uses, less any that it met by chance."""
+    """Have the base model write new texts, and drop any that the run happened to train on."""
     samples = causal_lm.own_samples(
         model,
         tokenizer,
@@ -267,9 +239,10 @@ def _measure_all(
     texts: dict[str, str],
     output: runs.Output,
 ) -> tuple[list[Measured], int]:
-    """The base model and then the tuned one at each scale, with the number of samples.
+    """Measure the base model, and the tuned one at each scale. Also count the samples.
 
-    One model is loaded at a time. Switching an adapter off would not always give the base back.
+    The models are loaded one after the other, since switching an adapter off does not always give
+    the base model back.
     """
     start, args = args.init_adapter, argparse.Namespace(**vars(args) | {"init_adapter": None})
     tokenizer = causal_lm.load_tokenizer(args)
@@ -292,13 +265,15 @@ def _measure_all(
     learner = causal_lm.load_saved_learner(args, tasks, None)
     samples = _fresh_samples(learner.model, tokenizer, given, args)
     share = samples[rank() :: world_size()]
-    logits = _logits(learner, share, causal_lm.micro_batch_tokens(learner.model, args))
-    probes = _Probes(tokenizer, tasks, prompts, windows, share, {i: x.cpu() for i, x in logits})
-    models = [output.part("0", partial(_measure, learner, 0.0, probes, args, given.answer_tokens))]
+    logits = drift.answer_logits(learner, share, causal_lm.micro_batch_tokens(learner.model, args))
+    targets = {i: x.cpu() for i, x in logits}
+    probes = drift.Probes(tokenizer, tasks, prompts, windows, share, targets)
+    measure = partial(drift.measure, learner, 0.0, probes, args, given.answer_tokens)
+    models = [output.part("0", measure)]
     scales = sorted(set(given.scales) - {0, 1})
     is_whole = given.tuned or (folder and (folder / "config.json").is_file())
     base = plain.host_weights(learner.model) if is_whole and scales else {}
-    del learner
+    del learner, measure  # frees the base model before the tuned one is loaded
     gc.collect()
 
     if given.adapter and not plain.is_lora(given.adapter):
@@ -316,7 +291,7 @@ def _measure_all(
         say("This form of tuning cannot be scaled, so the picture has its two ends alone")
         scales = []
     for scale in [*scales, 1.0]:
-        measure = partial(_measure, learner, scale, probes, tuned_args, given.answer_tokens)
+        measure = partial(drift.measure, learner, scale, probes, tuned_args, given.answer_tokens)
         with plain.scaled(learner.model, scale, base):
             models.append(output.part(str(scale), measure))
     return models, len(samples)
@@ -329,7 +304,10 @@ def _open_output(
     tasks: Sequence[Task],
     texts: dict[str, str],
 ) -> runs.Output:
-    """The folder is held to the content of models and files. --max-kl may change."""
+    """Open --out. It is refused if it holds results of other models, files or flags.
+
+    Only --max-kl may change, since it affects no result.
+    """
     free = ("run", "adapter", "tuned", "max_kl")
     flags = argparse.Namespace(**{k: v for k, v in vars(given).items() if k not in free})
     models = [args.model, given.adapter or given.tuned or ""] if not run else [args.model]

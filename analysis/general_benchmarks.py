@@ -1,20 +1,20 @@
-"""What a learner keeps of general skills (Table 4): MMLU, BBH and PIQA, with each subject's score.
+"""Score finished runs and their base model on general benchmarks, to see what training has cost.
 
-MMLU is 5-shot, and is scored both by the likeliest letter and by the letter that the model writes:
-a gap between the two is a lost answer format, not lost knowledge. BBH is 3-shot, and PIQA 0-shot.
-The base model is the first row. A run that used the chat template is asked through it, with the
-shots and the question as one user's turn.
+    torchrun analysis/general_benchmarks.py runs/seq --mmlu DIR --piqa DIR --out figures
 
-    torchrun analysis/general_benchmarks.py RUN... --mmlu DIR --bbh DIR --piqa DIR --out DIR
-    torchrun analysis/general_benchmarks.py --model NAME --piqa DIR --out DIR
+MMLU asks multiple-choice questions on school and professional subjects, BBH (BIG-Bench Hard) sets
+reasoning problems, and PIQA asks about everyday physics. `data_prep.py download` fetches them. A
+question comes after a few solved examples, called shots: five in MMLU, three in BBH, none in PIQA.
+
+MMLU is scored twice: by the likeliest of the four letters, and by what the model writes. If only
+the second score falls, the model has lost the answer format and not the knowledge. This is Table 4
+of the I-LoRA paper. See docs/analyses.md.
 """
 
 import argparse
-import csv
-import io
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, replace
 from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
@@ -28,6 +28,7 @@ import causal_lm
 import data_prep
 import eval
 from analysis.common import runs, style
+from analysis.common.benchmark_files import Subject, final_answer, read_bbh, read_mmlu, read_piqa
 from data_prep import Example, InputError, bounded, say
 from ilora_core.data.encoding import cut_middle, encode
 from ilora_core.data.tokens import encode_prompts
@@ -38,8 +39,6 @@ from ilora_core.run.processes import rank
 from ilora_core.run.report import drawable
 from ilora_core.scoring.metrics import choice, exact
 
-LETTERS = ("A", "B", "C", "D")
-THINK = "Let's think step by step."
 # The table's columns: a benchmark, and a way of scoring it.
 COLUMNS = {
     "MMLU": ("mmlu", "likelihood"),
@@ -49,120 +48,71 @@ COLUMNS = {
 }
 
 
-@dataclass(frozen=True)
-class Question:
-    text: str
-    answer: str
-    options: tuple[str, ...] = ()  # for scoring by likelihood
-
-
-@dataclass(frozen=True)
-class Subject:
-    benchmark: str
-    name: str
-    header: str
-    shots: list[str]  # solved examples
-    questions: list[Question]
-
-
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = data_prep.FlagParser(__doc__)
-    runs.add_flags(parser)
     add = parser.add_argument
-    add("runs", nargs="*", type=Path, metavar="RUN", help="each gives its last learner")
-    add("--mmlu", type=Path, metavar="DIR", help="holds dev/ and test/")
-    add("--bbh", type=Path, metavar="DIR", help="holds bbh/ and cot-prompts/")
-    add("--piqa", type=Path, metavar="DIR", help="holds valid.jsonl and valid-labels.lst")
-    add("--subjects", nargs="+", metavar="NAME", help="of MMLU and BBH (default: all)")
-    add("--max-test", type=bounded(int, 1), help="the first so many questions of each subject")
-    add("--chain-of-thought", action="store_true", help="let the model reason in BBH")
-    add("--chat-template", action=argparse.BooleanOptionalAction, help="(default: as in each run)")
-    add("--max-prompt-tokens", type=bounded(int, 8), default=4096, help="longer: fewer shots")
+    add(
+        "runs",
+        nargs="*",
+        type=Path,
+        metavar="RUN",
+        help="the folders of finished runs; each is scored as it was after its last task "
+        "(default: score only --model)",
+    )
+    add(
+        "--mmlu",
+        type=Path,
+        metavar="DIR",
+        help="MMLU's folder, which holds dev/ and test/ (default: skip MMLU)",
+    )
+    add(
+        "--bbh",
+        type=Path,
+        metavar="DIR",
+        help="BBH's folder, which holds bbh/ and cot-prompts/ (default: skip BBH)",
+    )
+    add(
+        "--piqa",
+        type=Path,
+        metavar="DIR",
+        help="PIQA's folder, which holds valid.jsonl and valid-labels.lst (default: skip PIQA)",
+    )
+    add(
+        "--subjects",
+        nargs="+",
+        metavar="NAME",
+        help="the subjects of MMLU and BBH to score, named as their files are (default: all)",
+    )
+    add(
+        "--max-test",
+        type=bounded(int, 1),
+        help="score only this many questions from the start of each subject (default: all)",
+    )
+    add(
+        "--chain-of-thought",
+        action="store_true",
+        help="in BBH, let the model reason step by step before it answers",
+    )
+    add(
+        "--chat-template",
+        action=argparse.BooleanOptionalAction,
+        help="whether to ask through the model's chat template, with the shots and the question "
+        "as one message (default: as each run was trained)",
+    )
+    add(
+        "--max-prompt-tokens",
+        type=bounded(int, 8),
+        default=4096,
+        help="the most tokens in a prompt; a subject whose prompts are longer gets fewer shots",
+    )
     add(
         "--max-answer-tokens",
         type=bounded(int, 1),
-        help="(default: 16; BBH 128, or 1024 to reason)",
+        help="the most tokens that the model may write for an answer (default: 16 in MMLU and 128 "
+        "in BBH, or 1024 with --chain-of-thought)",
     )
+    runs.add_flags(parser)
     return parser.parse_args(argv)
-
-
-# The official files
-
-
-def listed(folder: Path, pattern: str, flag: str) -> list[Path]:
-    if not (paths := sorted(folder.glob(pattern))):
-        raise InputError(f"{flag} {folder} has no {pattern}; give the folder as it is published")
-    return paths
-
-
-def read_mmlu_file(path: Path) -> list[Question]:
-    text, questions = data_prep.read_text(path), []
-    delimiter = max(",;\t", key=lambda sign: len(re.findall(f"(?m){sign} ?[A-D]{sign}*$", text)))
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
-    try:
-        for cells in (row for row in reader if "".join(row).strip()):
-            letter = "".join(cells[5:]).strip()
-            if letter not in LETTERS or not cells[5].strip():
-                raise csv.Error("not a question, four options and then a letter")
-            options = "".join(f"\n{a}. {b}" for a, b in zip(LETTERS, cells[1:], strict=False))
-            questions.append(Question(f"{cells[0].strip()}{options}\nAnswer:", letter, LETTERS))
-    except csv.Error as error:
-        raise InputError(f"{path}, line {reader.line_num}: {error}; use MMLU's file") from None
-    if not questions:
-        raise InputError(f"{path} has no questions; use MMLU's file")
-    return questions
-
-
-def read_mmlu(folder: Path) -> list[Subject]:
-    subjects = []
-    for path in listed(folder, "test/[!.]*_test.csv", "--mmlu"):
-        name = path.name.removesuffix("_test.csv")
-        topic = name.replace("_", " ")
-        header = f"The following are multiple choice questions (with answers) about {topic}.\n\n"
-        solved = read_mmlu_file(folder / "dev" / f"{name}_dev.csv")[:5]
-        shots = [f"{question.text} {question.answer}\n\n" for question in solved]
-        subjects.append(Subject("mmlu", name, header, shots, read_mmlu_file(path)))
-    return subjects
-
-
-def read_bbh(folder: Path, reasons: bool) -> list[Subject]:
-    subjects = []
-    for path in listed(folder, "bbh/[!.]*.json", "--bbh"):
-        prompt = folder / "cot-prompts" / f"{path.stem}.txt"
-        header, *solved = data_prep.read_text(prompt).split("\n-----\n")[-1].split("\n\nQ: ")
-        if not solved or not all(THINK in shot and "the answer is" in shot for shot in solved):
-            raise InputError(f"{prompt} lacks the solved examples; use BBH's file")
-        if not reasons:
-            solved = [shot.split(THINK)[0] + final_answer(shot) for shot in solved]
-        cue = f"\nA: {THINK}" if reasons else "\nA:"
-        rows = data_prep.read_rows(path, ["input", "target"], inside="examples")
-        questions = [Question(f"Q: {row['input']}{cue}", row["target"]) for _, row in rows]
-        if not questions:
-            raise InputError(f"{path} has no examples; use BBH's file")
-        shots = [f"Q: {shot.strip()}\n\n" for shot in solved]
-        subjects.append(Subject("bbh", path.stem, header.strip() + "\n\n", shots, questions))
-    return subjects
-
-
-def final_answer(reasoning: str) -> str:
-    found = re.findall(r"the answer is (.*)", reasoning, re.IGNORECASE)
-    return found[-1].strip().removesuffix(".") if found else ""
-
-
-def read_piqa(folder: Path) -> list[Subject]:
-    path = folder / "valid.jsonl"
-    rows = [row for _, row in data_prep.read_rows(path, ["goal", "sol1", "sol2"])]
-    labels = data_prep.read_text(folder / "valid-labels.lst").split()
-    if not rows or len(labels) != len(rows) or set(labels) - {"0", "1"}:
-        wanted = f"a 0 or 1 for each of the {len(rows)} rows of {path.name}"
-        raise InputError(f"{folder / 'valid-labels.lst'} lacks {wanted}; use PIQA's files")
-    questions = []
-    for row, label in zip(rows, labels, strict=True):
-        options = row["sol1"], row["sol2"]
-        questions.append(
-            Question(f"Question: {row['goal']}\nAnswer:", options[int(label)], options)
-        )
-    return [Subject("piqa", "piqa", "", [], questions)]
 
 
 def read_subjects(args: argparse.Namespace) -> list[Subject]:
@@ -185,7 +135,7 @@ def read_subjects(args: argparse.Namespace) -> list[Subject]:
 def few_shot(
     subject: Subject, tokenizer: PreTrainedTokenizerBase, limit: int, chat_template: bool = False
 ) -> tuple[list[Example], int]:
-    """The questions behind as many shots as leave room for the longest, and that number."""
+    """Put as many shots before each question as fit the longest. Also return their number."""
     for shots in range(len(subject.shots), -1, -1):
         context = subject.header + "".join(subject.shots[:shots])
         texts = [context + question.text for question in subject.questions]
@@ -205,7 +155,7 @@ def log_likelihoods(
     options: Sequence[Sequence[Sequence[int]]],
     max_tokens: int,
 ) -> list[list[float]]:
-    """Each example's options' summed log-probabilities. The shots are read once for them all."""
+    """Return the log-probability of each option of each example. Shared shots are read once."""
     found: list[list[float]] = [[] for _ in examples]
     model, room = learner.model, max((len(ids) for own in options for ids in own), default=0)
     for indices, group, soft in learner.groups(examples, max_tokens):
@@ -243,7 +193,7 @@ def score_subject(
     learner, reasons = load(), args.chain_of_thought and subject.benchmark == "bbh"
     ways = [way for benchmark, way in COLUMNS.values() if benchmark == subject.benchmark]
     chat = args.chat_template
-    # An answer follows its cue after a space, unless it opens a turn or a decoder's text.
+    # A space comes before the answer, unless the answer starts a chat turn or a decoder's text.
     space = "" if chat or learner.model.config.is_encoder_decoder else " "
     texts = [[space + option for option in question.options] for question in subject.questions]
     options = [encode(tokenizer, own) for own in texts]
@@ -290,8 +240,9 @@ def score_learner(
     number: int,
 ) -> dict[str, Any]:
     tokenizer = causal_lm.load_tokenizer(args, folder)
-    unlimited = argparse.Namespace(**vars(args) | {"max_answer_tokens": 0})  # a subject sets it
-    load = cache(partial(causal_lm.load_saved_learner, unlimited, [], folder))  # not if all is done
+    unlimited = argparse.Namespace(**vars(args) | {"max_answer_tokens": 0})  # set per subject
+    # The model is loaded on first use, so a resumed analysis skips one that it has already scored.
+    load = cache(partial(causal_lm.load_saved_learner, unlimited, [], folder))
     found: dict[str, dict[str, Any]] = {subject.benchmark: {} for subject in subjects}
     for subject in eval.progress(
         str(folder or args.model), len(subjects), subjects, unit="subject"
@@ -311,7 +262,7 @@ def score_learner(
 
 
 def tables(results: dict[str, Any]) -> list[str]:
-    """The benchmarks' table, then one of subjects for each column that has several."""
+    """Make the table of benchmarks, and a table of subjects for each score of MMLU and BBH."""
     models = results["models"]
     rows = [["model", *models[0]["scores"]]]
     rows += [[m["label"], *(f"{score:.1f}" for score in m["scores"].values())] for m in models]
@@ -327,7 +278,7 @@ def tables(results: dict[str, Any]) -> list[str]:
 
 
 def draw(results: dict[str, Any]) -> Figure:
-    """A dot for each score, with Wilson's 95% interval for that many questions."""
+    """Draw a dot for each score, with Wilson's 95% interval for that number of questions."""
     models = results["models"]
     columns = [column for column in COLUMNS if column in models[0]["scores"]]
     figure = style.figure(2 + 2.2 * len(columns), 1.3 + 0.35 * len(models))
@@ -350,7 +301,7 @@ def draw(results: dict[str, Any]) -> Figure:
 
 
 def _base_flags(given: argparse.Namespace, first: argparse.Namespace | None) -> dict[str, object]:
-    """The default flags, but for the model and precision that were given or are the first run's."""
+    """Return the base model's flags. Its name and precision are as given, or the first run's."""
     flags = runs.default_flags()
     for name in ("model", "dtype", "device", "quantize", "micro_batch_tokens"):
         flags[name] = getattr(given, name, None) or getattr(first, name, None) or flags.get(name)
@@ -363,7 +314,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     given = parse_flags(argv)
     finished, subjects = runs.read_runs(given.runs), read_subjects(given)
     if given.chat_template is None:
-        del given.chat_template  # so that it overrides no run's
+        del given.chat_template  # each run then keeps its own setting
     own = ("chain_of_thought", "chat_template", "max_prompt_tokens", "max_answer_tokens")
     changes = {name: getattr(given, name) for name in own if name in given} | {"full_text": False}
     rows: list[tuple[str, str, argparse.Namespace, Path | None]] = []
@@ -372,7 +323,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         folder = run.learners[-1] if run.learners else None
         rows.append((run.label, run.flags["method"], runs.flags_of(run, given, **changes), folder))
     base = _base_flags(given, rows[0][2] if rows else None) | changes
-    # The base model is asked in each form that a run is, since the form alone moves its scores.
+    # The chat template alone changes scores, so the base model is asked in each way that a run is.
     forms = {args.chat_template for _, _, args, _ in rows} or {base["chat_template"]}
     for chat in sorted(forms, reverse=True):
         label = "base, chat template" if chat and len(forms) > 1 else "base"

@@ -1,10 +1,16 @@
-"""I-LoRA's geometry against β (Fig. 4): weight distance, CKA, and the embedding landscape.
-
-All compare a learner before and after one task. An embedding is the last hidden state at each token
-of the previous task's examples, as in I-LoRA's own loss.
+"""Measure how far one task moves I-LoRA's weights and hidden states, for several values of β.
 
     for beta in 0 0.25 0.9 0.99; do torchrun ilora.py --beta $beta --out runs/beta-$beta; done
-    torchrun analysis/geometry.py runs/beta-* --out DIR
+    torchrun analysis/geometry.py runs/beta-* --out figures
+
+I-LoRA trains a fast learner, and keeps a moving average of it, the slow learner. The higher β is,
+the slower that one moves. The script compares each learner before and after a task, by the distance
+between its weights and by the similarity of its embeddings. An embedding is the last hidden state
+at a token of the previous task. The similarity is centred kernel alignment (CKA), where 1 means
+alike.
+
+It also draws a landscape: how much the embeddings change as the weights move towards either
+learner. This is Figure 4 of the I-LoRA paper. See docs/analyses.md.
 """
 
 import argparse
@@ -35,30 +41,59 @@ LEARNERS = {"fast": r"fast learner, $\theta^w$", "slow": r"slow learner, $\theta
 
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = data_prep.FlagParser(__doc__)
-    runs.add_flags(parser)
     add = parser.add_argument
-    add("runs", nargs="+", type=Path, metavar="RUN", help="runs of ilora.py on the same data")
-    add("--data", nargs="+", metavar="PATH", help="where the runs' data is now")
-    add("--stage", type=bounded(int, 2), default=2, help="the task that is learned, counted from 1")
-    add("--examples", type=bounded(int, 1), default=16, help="of the task before it, to embed")
-    add("--points", type=bounded(int, 2), default=7, help="along each side of a landscape")
+    add(
+        "runs",
+        nargs="+",
+        type=Path,
+        metavar="RUN",
+        help="the folders of finished runs of ilora.py on the same data",
+    )
+    add(
+        "--data",
+        nargs="+",
+        metavar="PATH",
+        help="where the runs' data is, if it has moved (default: where it was during training)",
+    )
+    add(
+        "--stage",
+        type=bounded(int, 2),
+        default=2,
+        help="compare the learners before and after this task, where the first task is 1",
+    )
+    add(
+        "--examples",
+        type=bounded(int, 1),
+        default=16,
+        help="the number of the previous task's examples to take embeddings from",
+    )
+    add(
+        "--points",
+        type=bounded(int, 2),
+        default=7,
+        help="the number of points along each side of a landscape's grid",
+    )
+    runs.add_flags(parser)
     return parser.parse_args(argv)
 
 
 def weight_distance(before: Weights, after: Weights) -> float:
-    """Eq. 7 and 8."""
+    """Return the Euclidean distance between two sets of weights (the paper's Eq. 7 and 8)."""
     changes = (causal_lm.in_float64(after[name] - before[name]) for name in before)
     return sum(change.square().sum().item() for change in changes) ** 0.5
 
 
 def moments(x: Tensor, y: Tensor) -> Tensor:
-    """Zᵀ·Z for Z = [1, x, y]: all that CKA needs, as a sum over batches and processes."""
+    """Return Zᵀ·Z for Z = [1, x, y]. CKA needs only its sum over the batches."""
     z = causal_lm.in_float64(torch.cat([x.new_ones(len(x), 1), x, y], dim=1))
     return z.T @ z
 
 
 def linear_cka(summed: Tensor) -> float:
-    """‖XᵀY‖² / (‖XᵀX‖·‖YᵀY‖) for centred X and Y of one width (Kornblith et al., 2019)."""
+    """Compute CKA from summed `moments`, for embeddings X and Y of the same width.
+
+    It is ‖XᵀY‖² / (‖XᵀX‖·‖YᵀY‖) once X and Y are centred (Kornblith et al., 2019).
+    """
     count, sums = summed[0, 0], summed[0, 1:]
     centred = summed[1:, 1:] - torch.outer(sums, sums) / count
     (xx, xy), (_, yy) = (half.chunk(2, dim=1) for half in centred.chunk(2))
@@ -121,7 +156,7 @@ def draw(results: dict[str, Any]) -> Figure:
     top, bottom = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
     figure.suptitle(f"Learning {new}; embeddings are of {old}")
 
-    betas = sorted({run["beta"] for run in measured})  # spaced evenly, since they crowd towards 1
+    betas = sorted({run["beta"] for run in measured})  # drawn evenly, as they crowd near 1
     labels = {"weight_distance": "weight distance", "cka": "CKA, before and after"}
     for axes, (key, label) in zip(top.subplots(1, 2), labels.items(), strict=True):
         for name, look in zip(LEARNERS, style.looks(["ilora"] * 2), strict=True):

@@ -1,11 +1,11 @@
-"""Run methods over seeds and orders of tasks, and end in compare.py's tables.
-
-A method is a script's name, in quotes with any flags of its own. Flags that are not listed here go
-to every run. The same command resumes, and a finished run is not repeated when the lists grow.
+"""Train several methods with several seeds and orders of tasks, and then compare all the runs.
 
     torchrun analysis/sweep.py --methods seq er ilora "ilora --beta 0.25" --seeds 0 1 2 \\
-        --data DIR --tasks A B C --out DIR
-    torchrun analysis/sweep.py --methods seq olora --preset olora --order 1 2 3 --data DIR --out DIR
+        --data DIR --tasks A B C --out SWEEP
+
+Any flag that is not listed here, such as --data, --model or --preset, is passed on to every run. At
+the end, compare.py writes its tables into the folder. If the sweep is interrupted, run the same
+command again. You can also add methods or seeds later, and no finished run is repeated.
 """
 
 import argparse
@@ -35,18 +35,59 @@ _Main = Callable[[list[str]], object]
 def parse_flags(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[str]]:
     parser = data_prep.FlagParser(__doc__)
     add = parser.add_argument
-    add("--methods", nargs="+", default=list(SCRIPTS), metavar="METHOD", help="or a path of yours")
-    add("--seeds", "--seed", nargs="+", type=bounded(int, 0), default=[0, 1, 2])
-    add("--tasks", nargs="+", metavar="NAME[:METRIC]", help="in their first order")
+    add(
+        "--methods",
+        nargs="+",
+        default=list(SCRIPTS),
+        metavar="METHOD",
+        help="the methods to run. Each is the name of a training script, or the path of your own "
+        "script. To give one its own flags, put them in quotes with its name (default: ilora "
+        "and every script in baselines/)",
+    )
+    add(
+        "--seeds",
+        "--seed",
+        nargs="+",
+        type=bounded(int, 0),
+        default=[0, 1, 2],
+        help="the random seeds; every method is run once with each",
+    )
+    add(
+        "--tasks",
+        nargs="+",
+        metavar="NAME[:METRIC]",
+        help="the tasks to learn, in order, each with its metric after a colon if you want to set "
+        "it (default: as the training scripts choose)",
+    )
     count = bounded(int, 1)
-    add("--orders", nargs="+", type=count, help="how many: that one, then seeded shuffles of it")
-    add("--order", nargs="+", type=count, metavar="N", help="the --preset's published orders")
-    add("--out", type=Path, required=True, metavar="DIR")
+    add(
+        "--orders",
+        nargs="+",
+        type=count,
+        help="the number of orders to learn --tasks in: the given order, and then shuffles of it "
+        "(default: 1)",
+    )
+    add(
+        "--order",
+        nargs="+",
+        type=count,
+        metavar="N",
+        help="with --preset, the numbers of its published orders of tasks to run (default: the "
+        "preset's first order)",
+    )
+    add(
+        "--out",
+        type=Path,
+        required=True,
+        metavar="DIR",
+        help="the folder that holds all the runs and the tables",
+    )
     args, common = parser.parse_known_args(argv)
     counts = args.orders or [1]
     is_published = any(word.removeprefix("--preset=") in ORDERS for word in common)
     if args.orders and is_published and not args.tasks and not args.order:
-        args.order, counts = counts, [1]  # there is nothing to shuffle, so they are numbers
+        # With a preset and no --tasks there is nothing to shuffle, so --orders means --order.
+        args.order, counts = counts, [1]
     if len(counts) > 1 or (args.order and counts != [1]):
         raise InputError("--orders takes one count of shuffles; for published orders use --order")
     args.orders = counts[0]
@@ -76,12 +117,12 @@ def _script(method: str) -> Path:
 
 
 def _label(method: str) -> str:
-    """The name of a method's folder: its script and its own flags."""
+    """Name a method's folder after its script and its own flags."""
     return re.sub(r"[^\w.+]+", "-", " ".join([_script(method).stem, *shlex.split(method)[1:]]))
 
 
 def _order_flags(args: argparse.Namespace) -> dict[int, list[str]]:
-    """The flags that give each order of tasks, by its number."""
+    """Return the flags that select each order of tasks, by the order's number."""
     orders = enumerate(task_orders(args.tasks or [], args.orders), 1)
     flags = {number: ["--tasks", *order] if order else [] for number, order in orders}
     published = getattr(args, "order", None) or []
@@ -89,7 +130,7 @@ def _order_flags(args: argparse.Namespace) -> dict[int, list[str]]:
 
 
 def plan(args: argparse.Namespace, common: list[str]) -> dict[Path, tuple[_Main, list[str]]]:
-    """Each run's folder, `main` and flags. All flags are checked before any run starts."""
+    """List each run's folder, `main` function and flags, and check all flags before any run."""
     runs = {}
     orders = _order_flags(args)
     for seed, number, method in itertools.product(args.seeds, orders, args.methods):
@@ -107,7 +148,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     runs = plan(args, common)
     for number, (folder, (run, flags)) in enumerate(runs.items(), 1):
         say(f"\n== {number} of {len(runs)}: {folder}")
-        with contextlib.redirect_stdout(io.StringIO()):  # the tables at the end have it all
+        with contextlib.redirect_stdout(io.StringIO()):  # the final tables repeat these scores
             run(flags)
         gc.collect()  # or the last model may still be in memory when the next one loads
     names = "\n".join(str(folder.relative_to(args.out)) for folder in runs)

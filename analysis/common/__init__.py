@@ -1,1 +1,1 @@
-"""What the analysis commands share. Nothing here is run."""
+"""The code that the analysis commands share. No file here is a command itself."""

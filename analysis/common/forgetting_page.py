@@ -1,4 +1,4 @@
-"""What forgetting.py shows of its results: a table, a picture and a page."""
+"""Present the results of forgetting.py as a table, a picture and a web page."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -14,10 +14,10 @@ from ilora_core.scoring.questions import QUESTIONS, is_right
 
 
 class Measured(TypedDict):
-    """One model: the base at scale 0, the tuned one at 1, or one between them."""
+    """The results of one model: the base (scale 0), the tuned one (scale 1), or a blend of them."""
 
     scale: float
-    kl: float  # KL(base ‖ this model), in nats a token
+    kl: float  # KL(base ‖ this model), in nats per token
     agreement: float  # the share of tokens at which both rank the same one first
     questions: float  # the percentage of the built-in questions that it gets right
     task_score: NotRequired[float]
@@ -55,7 +55,7 @@ img {{ max-width: 100% }}
 
 
 def score_rows(models: Sequence[Measured]) -> list[list[str]]:
-    """A row for each measure, and a column for each scale."""
+    """Make the table, with a row for each measure and a column for each scale."""
     names = {0.0: "base", 1.0: "tuned"}
     rows = [
         ["", *(names.get(m["scale"], f"scale {m['scale']:g}") for m in models)],
@@ -72,7 +72,7 @@ def score_rows(models: Sequence[Measured]) -> list[list[str]]:
 
 
 def meaning(results: Mapping[str, Any]) -> list[str]:
-    """Sentences on the answers that turned from right to wrong, and on how to read the table."""
+    """Say how many answers turned from right to wrong, and how to read the table."""
     system = json.dumps(results["system"], ensure_ascii=False)
     answers = {answer["prompt"]: answer for answer in results["answers"]}
     return [
@@ -100,7 +100,7 @@ def _turned(name: str, answers: Sequence[Answer], is_good: Callable[[str, str], 
 
 
 def answer_lines(answers: Sequence[Answer]) -> list[str]:
-    """For a terminal: quoted, so that no line break or escape code of a model's acts on it."""
+    """Format answers for a terminal. They are quoted, so that escape codes have no effect."""
     lines = []
     for answer in answers:
         prompt, base, tuned = (json.dumps(text, ensure_ascii=False) for text in answer.values())
@@ -126,7 +126,7 @@ def page(results: Mapping[str, Any]) -> str:
 
 
 def draw(models: Sequence[Measured]) -> Figure:
-    """What was gained and what was kept, against the drift, with each point named by its scale."""
+    """Draw the task's score and the general questions' score against the KL, for each scale."""
     curves = {"general questions right, %": [m["questions"] for m in models]}
     if "task_score" in models[0]:
         curves = {"task score": [m["task_score"] for m in models]} | curves
@@ -140,7 +140,7 @@ def draw(models: Sequence[Measured]) -> Figure:
         ):
             offset = (4, 6) if n % 2 else (4, -13)  # neighbours may nearly coincide
             axes.annotate(f"×{model['scale']:g}", point, offset, textcoords="offset points")
-        axes.set(xlabel="KL from the base, nats a token", ylabel=label, ylim=(-8, 108))
+        axes.set(xlabel="KL from the base, nats per token", ylabel=label, ylim=(-8, 108))
         axes.margins(x=0.12)
         axes.grid(alpha=0.3)
     figure.suptitle("From the base model (×0) to the tuned one (×1)", fontsize=11)

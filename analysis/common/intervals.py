@@ -1,7 +1,9 @@
-"""95% intervals: over seeds, over orders of tasks, and over the sample of test examples.
+"""Compute 95% intervals over seeds, over orders of tasks, and over the sample of test examples.
 
-Each measure is a weighted sum of entries of score matrices, and each entry is a mean over test
-examples. So the test set's sampling error follows from the examples' own scores.
+A run's score matrix R holds its score on each task after each task's training. A measure such as
+Acc or BWT (see docs/scores.md) is a weighted sum of entries of R, and each entry is a mean over
+test examples. The test set's sampling error can therefore be computed from the examples' own
+scores.
 """
 
 import json
@@ -19,12 +21,12 @@ from ilora_core.run.finished import Finished
 
 class Estimate(TypedDict):
     mean: float | None
-    interval: float | None  # half its width
-    values: list[float]  # one a seed
+    interval: float | None  # half the width of the 95% interval
+    values: list[float]  # one for each seed
 
 
 class Term(NamedTuple):
-    """weight · R[row][task] of one run."""
+    """One term of a measure: `weight` times the entry R[row][task] of one run's score matrix."""
 
     weight: float
     run: Finished
@@ -42,7 +44,10 @@ class Term(NamedTuple):
 
 
 def t_quantile(degrees: int) -> float:
-    """The 97.5% point of Student's t. With t = √ν·tan(x), the density of x is cos(x)^(ν − 1)."""
+    """Return the 97.5% point of Student's t distribution, by numerical integration.
+
+    With ν degrees of freedom and t = √ν·tan(x), the density of x is proportional to cos(x)^(ν − 1).
+    """
     edges = np.linspace(0, math.pi / 2, 20_001)
     mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (degrees - 1))
     return math.sqrt(degrees) * math.tan(np.interp(0.95, mass / mass[-1], edges[1:]))
@@ -56,9 +61,10 @@ def estimate(values: Iterable[float | None]) -> Estimate:
 
 
 def terms_of(measure: str, run: Finished, per_task: Sequence[Finished] = ()) -> list[Term]:
-    """A measure after the last task, as a sum of terms. There are none where it is undefined.
+    """Write a measure after the last task as a list of terms. It is empty if it is undefined.
 
-    Forward transfer is each task's score just after its training, less that of `per_task` runs.
+    Forward transfer is each task's score just after its training, minus its score in the `per_task`
+    runs, which learn each task alone.
     """
     tasks, last = run.results["tasks"], len(run.results["R"]) - 1
     if measure == "Acc":
@@ -76,7 +82,7 @@ def terms_of(measure: str, run: Finished, per_task: Sequence[Finished] = ()) -> 
         earlier = [Term(-1 / last, run, row, task) for row in range(j, last)]
         before = earlier[0] if measure == "BWT" else max(earlier, key=lambda term: term.score or 0)
         changes += [Term(1 / last, run, last, task), before]
-    return changes if measure == "BWT" else scaled(changes, -1)  # forgetting is a loss
+    return changes if measure == "BWT" else scaled(changes, -1)  # forgetting counts a fall
 
 
 def _diagonal(run: Finished) -> list[Term]:
@@ -94,9 +100,10 @@ def total(terms: Sequence[Term]) -> float | None:
 
 
 def overall(measured: Sequence[tuple[Finished, list[Term]]]) -> Estimate:
-    """The mean of a measure over runs, with the intervals of its three sources added in squares.
+    """Estimate a measure's mean over runs, with an interval for seeds, orders and test examples.
 
-    One seed in one order gives no interval, since the spread between runs is then unknown.
+    The three intervals are combined as the root of the sum of their squares. A single run gives no
+    interval, since the spread between runs is then unknown.
     """
     measured = [(run, terms) for run, terms in measured if total(terms) is not None]
     by_seed: dict[int, list[float]] = {}
@@ -108,7 +115,8 @@ def overall(measured: Sequence[tuple[Finished, list[Term]]]) -> Estimate:
     found = estimate(map(fmean, by_seed.values()))
     if len(measured) < 2:
         return found
-    over_orders = None  # where each seed has a single order, the seeds' spread holds the orders'
+    # If each seed has a single order, the spread over seeds already includes that over orders.
+    over_orders = None
     if len(measured) > len(by_seed):
         over_orders = estimate(map(fmean, by_order.values()))["interval"]
     mean_terms = scaled((term for _, terms in measured for term in terms), 1 / len(measured))
@@ -118,7 +126,7 @@ def overall(measured: Sequence[tuple[Finished, list[Term]]]) -> Estimate:
 
 
 def _sampling_error(terms: Sequence[Term]) -> float:
-    """The standard error of a sum of terms, were each task's test examples drawn anew."""
+    """Return the standard error of a sum of terms that comes from the choice of test examples."""
     variance = 0.0
     for task in dict.fromkeys(term.task for term in terms):
         own = [term for term in terms if term.task == task]
@@ -140,7 +148,7 @@ def _example_scores(path: Path) -> list[float]:
 
 
 def share_interval(count: int, total: int) -> tuple[float, float]:
-    """Wilson's 95% interval for the share count / total, which holds for small counts too."""
+    """Return Wilson's 95% interval for the share count / total. It holds for small counts too."""
     z = 1.959964
     middle = (count + z**2 / 2) / (total + z**2)
     half = z * math.sqrt(count * (total - count) / total + z**2 / 4) / (total + z**2)

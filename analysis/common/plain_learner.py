@@ -1,4 +1,4 @@
-"""Scoring an adapter that only PEFT knows how to apply, such as prefix tuning."""
+"""Score an adapter that only PEFT knows how to apply, such as one from prefix tuning."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -23,8 +23,8 @@ class PlainLearner(causal_lm.Learner):
         examples: Sequence[Example],
         settled: Settled = None,
     ) -> Iterator[tuple[int, str]]:
-        """One example at a time, by PEFT's own `generate`."""
-        model: Any = self.model  # PEFT passes `generate` on by name, which no type shows
+        """Answer one example at a time, with PEFT's own `generate`."""
+        model: Any = self.model  # a type checker cannot see that PEFT has `generate`
         bare = model.get_base_model()
         bare.generation_config = greedy_settings(bare, end_tokens(bare, tokenizer.eos_token_id))
         replies = reply_reader(tokenizer, bare.generation_config.eos_token_id)

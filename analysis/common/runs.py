@@ -1,4 +1,4 @@
-"""What the analyses share: finished runs to read, and an output folder that resumes."""
+"""Read finished runs for an analysis, and keep its output in a folder that it can resume from."""
 
 import argparse
 import hashlib
@@ -37,14 +37,14 @@ _MOVABLE = ["model", "data", "device", "dtype", "micro_batch_tokens"]
 
 
 def flags_of(run: Finished, given: argparse.Namespace, **changes: Any) -> argparse.Namespace:
-    """The run's own flags, but for the paths and budgets that were given anew."""
+    """Return a run's stored flags, with any paths and device settings that were given again."""
     moved = {name: getattr(given, name, None) for name in _MOVABLE}
     args = eval.stored_flags(run.folder, moved)
     return argparse.Namespace(**vars(args) | changes)
 
 
 def default_flags() -> Flags:
-    """The data's and the model's flags, as a run has them where none is given."""
+    """Return the default values of the training scripts' data flags and model flags."""
     parser = data_prep.FlagParser()
     for shared in (data_prep, causal_lm):
         shared.add_flags(parser)
@@ -52,23 +52,51 @@ def default_flags() -> Flags:
 
 
 def known_digests(run: Finished) -> dict[str, str]:
-    """The digests of its model and data that every run has, however old."""
+    """Return those hashes of a run's model and data that even the oldest runs have."""
     digests = run.flags["digests"].items()
     return {name: digest for name, digest in digests if not name.endswith(("/turns", "tokenizer"))}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    """For an analysis that runs a model."""
+    """Add the flags of every analysis that runs a model."""
     add = parser.add_argument
-    add("--out", type=Path, required=True, metavar="DIR", help="the same command resumes it")
-    add("--model", help="the base model's name or folder (default: the runs' own)")
-    add("--device", metavar="NAME", help="any torch device (default: CUDA, else MPS, else the CPU)")
-    add("--dtype", choices=["float32", "bfloat16", "float16"], help="(default: each run's own)")
-    add("--micro-batch-tokens", type=bounded(int, 1), help="bounds the memory used")
+    add(
+        "--out",
+        type=Path,
+        required=True,
+        metavar="DIR",
+        help="the folder to write the results to; if the command is interrupted, run it again to "
+        "resume",
+    )
+    add(
+        "--model",
+        help="the base model's Hugging Face name or folder (default: the one that the run was "
+        "trained from)",
+    )
+    add(
+        "--device",
+        metavar="NAME",
+        help="the torch device to run on, such as cuda or cpu (default: a CUDA GPU if there is "
+        "one, else Apple's MPS, else the CPU)",
+    )
+    add(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        help="the precision to run the model in (default: as in each run)",
+    )
+    add(
+        "--micro-batch-tokens",
+        type=bounded(int, 1),
+        help="the most tokens in one forward pass; lower it if you run out of memory (default: as "
+        "in the run, or else what fits the device)",
+    )
 
 
 def read_runs(folders: Sequence[Path], unlabelled: Set[str] = frozenset()) -> list[Finished]:
-    """Finished runs, each labelled by what sets it apart, but for the `unlabelled` flags."""
+    """Read finished runs, and label each with its method and the flags that set it apart.
+
+    The flags in `unlabelled` never appear in a label.
+    """
     runs: list[Finished] = []
     for folder in folders:
         finished = read_finished(folder)
@@ -83,7 +111,7 @@ def read_runs(folders: Sequence[Path], unlabelled: Set[str] = frozenset()) -> li
         peers = [other.flags for other in runs if other.flags["method"] == run.flags["method"]]
         names = [n for n, value in run.flags.items() if any(p.get(n) != value for p in peers)]
         words = [f"{n.replace('_', '-')}={run.flags[n]}" for n in names if n not in ignored]
-        for name in ("model", "init_adapter"):  # held to their content, and named by their path
+        for name in ("model", "init_adapter"):  # compared by content, but labelled by path
             if run.flags.get(name) and len({r.flags["digests"].get(name) for r in runs}) > 1:
                 words.append(Path(run.flags[name]).name)
         run.label = " ".join([run.flags["method"], *words])
@@ -117,7 +145,7 @@ def require_learners(folders: Sequence[Path]) -> None:
 
 
 def read_weights(folder: Path) -> Weights:
-    """A saved learner's tensors, whatever its form."""
+    """Read all the tensors of a saved learner, whether it is an adapter or a whole model."""
     files = map(read_tensors, sorted(folder.glob("*.safetensors")))
     return {name: tensor for file in files for name, tensor in file.items()}
 
@@ -135,12 +163,15 @@ def set_weights(learner: causal_lm.Learner, weights: Weights) -> None:
 
 
 class Output:
-    """The files of one analysis in --out. What it has measured is kept until they are written."""
+    """The files of one analysis in --out.
+
+    Each measurement is saved as soon as it is made, so that an interrupted analysis can resume.
+    """
 
     def __init__(
         self, name: str, args: argparse.Namespace, runs: Sequence[Finished], data: object = None
     ) -> None:
-        paths = FREE_FLAGS | {"runs", "mmlu", "bbh", "piqa"}  # `data` stands for their content
+        paths = FREE_FLAGS | {"runs", "mmlu", "bbh", "piqa"}  # `data` covers their content
         flags = {flag: value for flag, value in vars(args).items() if flag not in paths}
         logs = [(run.folder / "log.jsonl").read_text(encoding="utf-8") for run in runs]
         content = [flags, data, logs, [(known_digests(run), run.results) for run in runs]]
@@ -157,7 +188,7 @@ class Output:
             lock(self._parts)
 
     def part(self, key: str, measure: Callable[[], _Value]) -> _Value:
-        """What `measure` returns, or returned before a resume."""
+        """Call `measure` and save its value, or read the value that an interrupted run saved."""
         path = self._parts / f"{key}.json"
         stored = broadcast_json(path, "value")
         if stored:
@@ -167,7 +198,7 @@ class Output:
         return value
 
     def finish(self, results: dict[str, Any], figure: Figure, **texts: str) -> None:
-        """Write the figure, a file for each text under its extension, and last the numbers."""
+        """Write the figure, each text under its file extension, and last of all the JSON file."""
         self.results = self._header | results
         stem = self.folder / self.name
         write_atomically(stem.with_suffix(".png"), lambda p: figure.savefig(p, format="png"))

@@ -1,4 +1,4 @@
-"""How the analyses look: one colour per method, marks that survive a grey print, and tables."""
+"""The look of the analyses' pictures and tables. Each method has its own colour and marker."""
 
 import zlib
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ _DASHES = ["-", "--", ":", "-."]
 
 
 def looks(methods: Sequence[str]) -> list[dict[str, Any]]:
-    """Line styles. Colour and marker follow the method, and dashes tell its runs apart."""
+    """Choose a line style for each run. Runs of one method share a colour, and differ in dashes."""
     styles = []
     for i, method in enumerate(methods):
         colour, marker = _LOOKS.get(method, (f"C{zlib.crc32(method.encode()) % 10}", "8"))
@@ -55,5 +55,5 @@ def task_names(names: Sequence[str]) -> list[str]:
 
 
 def markdown(rows: Sequence[Sequence[str]]) -> str:
-    """A table whose first row is its header."""
+    """Format a Markdown table whose first row is its header."""
     return "\n".join(table_lines(rows, markdown=True))

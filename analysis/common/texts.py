@@ -1,4 +1,4 @@
-"""The files of forgetting.py's --text, as examples on which a loss can be taken."""
+"""Read the files of forgetting.py's --text, and turn them into examples to measure a loss on."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,7 +21,10 @@ def read_texts(paths: Sequence[str]) -> dict[str, str]:
 def text_windows(
     tokenizer: PreTrainedTokenizerBase, name: str, text: str, most: int, size: int
 ) -> list[Example]:
-    """A text in pieces, each behind the start token. An encoder reads the first half of each."""
+    """Cut a text into examples of `size` tokens, each with the start token as its prompt.
+
+    For an encoder-decoder model, the first half of each piece is the prompt.
+    """
     [ids] = encode(tokenizer, [text])
     if len(ids) > most:
         say(f"{name}: the loss is on its first {most} tokens; --text-tokens reads more")
