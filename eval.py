@@ -28,6 +28,7 @@ import ilora_core.cli
 from ilora_core.cli import FlagParser, Flags, InputError, bounded, say, show
 from ilora_core.data.examples import Task, draw, system_prompt
 from ilora_core.data.holdout import untrained
+from ilora_core.data.predictions import score_predictions
 from ilora_core.data.tables import Row, read_matrix
 from ilora_core.data.tasks import LOSS_WINDOWS
 from ilora_core.run import folder as run_folder
@@ -53,7 +54,6 @@ from ilora_core.run.verdict import verdict
 from ilora_core.scoring import questions
 from ilora_core.scoring.answers import METRIC_NAMES, complete_answer
 from ilora_core.scoring.metrics import score
-from ilora_core.scoring.saved import score_predictions
 
 if TYPE_CHECKING:  # it is slow to import
     from ilora_core.model.learners import Predictor

@@ -92,9 +92,7 @@ _DEMO_DEFAULTS = {
 
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = data_prep.FlagParser(__doc__)
-    add = parser.add_argument_group(
-        "study"
-    ).add_argument  # made first, so that --help lists it early
+    add = parser.add_argument_group("study").add_argument  # first, so that --help lists it early
     encoder.add_flags(parser)
     corpus.add_flags(parser)
     probes.add_flags(parser)

@@ -13,7 +13,17 @@ from typing import Any, NoReturn
 
 Flags = dict[str, Any]  # values by the flag's name, as in {"batch_size": 8}
 # The flags that most people need. A command that has any of them lists them first in its --help.
-_MAIN_FLAGS = ("model", "data", "captions", "out", "tasks", "continue_from", "epochs", "lr")
+_MAIN_FLAGS = (
+    "model",
+    "data",
+    "captions",
+    "out",
+    "tasks",
+    "methods",
+    "continue_from",
+    "epochs",
+    "lr",
+)
 
 
 class InputError(Exception):

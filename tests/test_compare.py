@@ -179,7 +179,8 @@ def test_names_stay_text(made_up, tmp_path):
         "'=1+1|$_$",
         "法律,1",
     ]
-    assert r"50\%\&\textbackslash{}x" in text[".tex"] and r"\textbar{}\$\_\$" in text[".tex"]
+    latex = (tmp_path / "out/compare-acc.tex").read_text("utf-8")
+    assert r"50\%\&\textbackslash{}x" in latex and r"\textbar{}\$\_\$" in latex
     assert r"=1+1\|" in text[".md"]
 
 
