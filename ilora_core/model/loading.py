@@ -114,7 +114,7 @@ def _auto_class(config: PreTrainedConfig, as_published: bool) -> Any:
         return AutoModelForSeq2SeqLM
     if kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return AutoModelForMultimodalLM
-    whole = transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING.get(kind, None)
+    whole: Any = transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING.get(kind, None)
     is_named = whole is not None and whole.__name__ in (config.architectures or [])
     return AutoModelForMultimodalLM if is_named and as_published else AutoModelForCausalLM
 

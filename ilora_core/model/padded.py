@@ -13,7 +13,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from ilora_core.data.examples import Example
 from ilora_core.model.inputs import Ids, embedded, mixed_precision, upload
 from ilora_core.model.towers import without_head
-from ilora_core.model.weights import Model
+from ilora_core.model.weights import Model, unwrapped
 
 
 def logits(model: Model, batch: Sequence[Example], soft: Tensor | None) -> Tensor:
@@ -43,7 +43,7 @@ def states(model: Model, batch: Sequence[Example], soft: Tensor | None, all_laye
     if not model.config.is_encoder_decoder:
         parts = []
         for group in _of_like_length(model, batch):
-            output = without_head(model)(**_causal_inputs(model, group, soft), **options)
+            output = without_head(unwrapped(model))(**_causal_inputs(model, group, soft), **options)
             parts.append(_pick(states_of(output), [range(len(e.ids)) for e in group]))
         return torch.cat(parts)
     inputs = _masked_inputs(model, [example.prompt_ids for example in batch], soft)
@@ -75,17 +75,15 @@ class Batch:
 
     drafts_a_step = 0  # a recurrent state cannot take a wrong draft back
 
-    def __init__(
-        self, model: Model, prompts: Sequence[Ids], room: int, soft: Tensor | None
-    ) -> None:
-        self.model: Any = model
+    def __init__(self, model: Any, prompts: Sequence[Ids], room: int, soft: Tensor | None) -> None:
+        self.model = model
         self.prompts = prompts
         inputs = _masked_inputs(model, prompts, soft, left=not model.config.is_encoder_decoder)
         start = getattr(model.config, "decoder_start_token_id", None)
         saved = model.generation_config  # it may ask for beams, or for a cache of fixed size
         model.generation_config = GenerationConfig(decoder_start_token_id=start, pad_token_id=0)
         try:  # `generate` prepares the cache, the positions and any encoder's states
-            self.model.generate(**inputs, max_new_tokens=room, custom_generate=self._take_over)
+            model.generate(**inputs, max_new_tokens=room, custom_generate=self._take_over)
         finally:
             model.generation_config = saved
         if hasattr(model.base_model, "rope_deltas"):  # Qwen's would outlive this batch's rows
@@ -122,7 +120,7 @@ class Batch:
 
     def keep(self, rows: Sequence[int]) -> None:
         """Go on with these rows, in this order."""
-        index = upload(rows, self.ids.device)
+        index: Any = upload(rows, self.ids.device)
         self.ids = self.ids[index]
         for name, value in self.state.items():
             if isinstance(value, Cache):

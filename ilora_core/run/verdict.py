@@ -21,13 +21,14 @@ def verdict(
 
     `before` and `after` say which general questions were answered rightly.
     """
-    sentences, advice = [], []
+    sentences: list[str] = []
+    advice: list[str] = []
     tasks, R = results["tasks"], results["R"]
     for j, task in enumerate(tasks):
         if loss := results.get("losses", {}).get(task):
-            known = [value for value in loss["by_stage"] if value is not None]
-            change = f"went from {known[0]:.2f} to" if len(known) > 1 else "is"
-            sentences.append(f"{task}: its {loss['kind']} {change} {known[-1]:.2f}.")
+            losses = [value for value in loss["by_stage"] if value is not None]
+            change = f"went from {losses[0]:.2f} to" if len(losses) > 1 else "is"
+            sentences.append(f"{task}: its {loss['kind']} {change} {losses[-1]:.2f}.")
         if results["metrics"][j] == "loss":
             sentences.append("A loss does not show what it can answer; see docs/documents.md.")
             continue
