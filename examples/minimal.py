@@ -7,7 +7,8 @@ makes up three tasks, and prints the model's score on all of them after it has l
 
 LoRA (low-rank adaptation) is a cheap way to fine-tune. It freezes a weight matrix W, and uses
 W + (alpha / r)·B·A in its place. A has only r rows and B only r columns, so the two are tiny beside
-W, and they are all that is trained. B starts at zero, so training starts from the original model.
+W, and they are all that is trained. alpha is a fixed scale. B starts at zero, so training starts
+from the original model.
 
 I-LoRA adds three things to LoRA:
 
@@ -19,7 +20,8 @@ I-LoRA adds three things to LoRA:
   learner's. It is their mean squared error (MSE), and γ is its weight.
 
 The numbers in the comments are the lines of Algorithm 1 in "Analyzing and Reducing Catastrophic
-Forgetting in Parameter Efficient Tuning" (2024). This file takes the same steps as ilora.py.
+Forgetting in Parameter Efficient Tuning" (2024), where w stands for working memory and l for
+long-term memory. This file takes the same steps as ilora.py.
 """
 
 import copy
@@ -42,14 +44,18 @@ Examples = list[tuple[list[int], list[int]]]  # the tokens of each prompt and it
 
 
 def draw(items: list, count: int, *seed: int | str) -> list:
-    """Pick `count` of the items at random. The same seed always picks the same ones."""
+    """Pick `count` of the items at random.
+
+    All further arguments together are the seed, so the same arguments always pick the same items.
+    """
     return random.Random(repr(seed)).sample(items, min(count, len(items)))
 
 
 def make_stream(tokenizer: PreTrainedTokenizerBase, size: int = 260) -> dict[str, Examples]:
     """Make three tasks, which ask for the first, the second and the last word of a list.
 
-    They use the same lists and want different answers, so each tends to overwrite the one before.
+    One prompt is "List: pear dog red\\nThe second word:", and its answer is " dog". The tasks
+    use the same lists and want different answers, so each tends to overwrite the one before.
     """
     lists = draw(list(itertools.product(*map(str.split, WORDS))), size, "lists")
     lists = [draw(list(words), 3, "order", n) for n, words in enumerate(lists)]
@@ -86,11 +92,12 @@ def accuracy(model: torch.nn.Module, examples: Examples) -> float:
     That is so when each token of the answer is the likeliest one, which one forward pass shows.
     """
     batch = inputs(examples)
+    # The logits at one position predict the token at the next.
     guesses, labels = model(batch["input_ids"]).logits[:, :-1].argmax(-1), batch["labels"][:, 1:]
     return 100 * ((guesses == labels) | (labels == -100)).all(1).float().mean().item()
 
 
-def learn(  # 1: the inputs are the tasks D, the replay buffer M, the learning rate η, and β
+def learn(  # 1: the tasks D are `stream`, the buffer M starts empty, and the learning rate η is LR
     model_name: str, stream: dict[str, Examples], fraction: float, beta: float, gamma: float = 1
 ) -> tuple[torch.nn.Module, list[list[float]]]:
     """Learn the tasks in turn, and keep `fraction` of each in the replay buffer.
@@ -103,7 +110,8 @@ def learn(  # 1: the inputs are the tasks D, the replay buffer M, the learning r
     fast = get_peft_model(base, LoraConfig(r=8, lora_alpha=16)).to(DEVICE)
     fast.eval()  # this only switches dropout off; the model still trains
     slow = copy.deepcopy(fast)  # ilora.py saves memory by copying only the LoRA weights
-    theta_w, theta_l = ([w for w in m.parameters() if w.requires_grad] for m in (fast, slow))
+    theta_w = [weight for weight in fast.parameters() if weight.requires_grad]
+    theta_l = [weight for weight in slow.parameters() if weight.requires_grad]
     replay_buffer: Examples = []
     k, scores = 0, []  # k counts the steps of all tasks together
 
@@ -121,7 +129,7 @@ def learn(  # 1: the inputs are the tasks D, the replay buffer M, the learning r
             cross_entropy = fast(**inputs(batch)).loss  # 6: L_CE, the cross-entropy
 
             mse = torch.zeros(())  # 7: the second loss, which is zero during the first task
-            if replay_buffer:
+            if replay_buffer:  # it takes a small batch of its own, of old examples alone
                 recalled = draw(replay_buffer, BATCH_SIZE // 4, 0, "recall", t, step)  # 8: x_m
                 with torch.no_grad():
                     z = hidden_states(slow, recalled)  # 9: z_m = f_o(x_m; θ^l)
@@ -133,7 +141,8 @@ def learn(  # 1: the inputs are the tasks D, the replay buffer M, the learning r
             optimizer.param_groups[0]["lr"] = LR * min(1, (step + 1) / warmup_steps)
             optimizer.step()  # 13: θ^w ← θ^w − η·∇L, here by AdamW
             k += 1
-            decay = min(1 - 1 / k, beta)  # a plain mean at first, so the untrained start drops out
+            # β rises as 0, 1/2, 2/3 and so on, so that the untrained weights never count.
+            decay = min(1 - 1 / k, beta)
             for slow_weight, fast_weight in zip(theta_l, theta_w, strict=True):
                 slow_weight.data.lerp_(fast_weight.data, 1 - decay)  # 14: θ^l ← β·θ^l + (1−β)·θ^w
         # 15: the task's steps end

@@ -3,15 +3,16 @@
     python examples/minimal_bert.py glue_data/MRPC captions_val2017.json [MODEL]
 
 The task is MRPC, from the GLUE benchmark: say whether two sentences mean the same. The first
-argument is its official folder, and the second is a file of COCO's image captions. The script
+argument is its official folder, and the second is a file of image captions from the COCO data set.
+docs/datasets.md says where to get both. The script
 
 1. fine-tunes the pretrained BERT on MRPC, and scores it;
 2. trains the pretrained BERT on the captions, by hiding tokens and having it predict them;
 3. fine-tunes that BERT on MRPC in the same way, and scores it.
 
 A lower second score is a sign of forgetting. MRPC is small, so try several values of SEED before
-you trust a gap. The file needs only torch and transformers. It trains as bert_forgetting/glue.py
-and mlm.py do, but draws other random numbers and holds no captions out.
+you trust a gap. The file needs only torch and transformers. The scripts in bert_forgetting/ are the
+full study.
 """
 
 import json
@@ -67,7 +68,8 @@ def mask_captions(tokenizer: PreTrainedTokenizerBase, captions: list[str]) -> Ba
 
     # Of the chosen tokens, 80% become [MASK], 10% become a random token, and 10% stay as they are.
     luck = torch.rand(ids.shape)
-    ids = torch.where(is_chosen & (luck < 0.9), torch.randint_like(ids, len(tokenizer)), ids)
+    is_random = is_chosen & (luck >= 0.8) & (luck < 0.9)
+    ids = torch.where(is_random, torch.randint_like(ids, len(tokenizer)), ids)
     batch["input_ids"] = torch.where(is_chosen & (luck < 0.8), tokenizer.mask_token_id, ids)
     return batch
 
@@ -84,7 +86,10 @@ def shuffled_batches(rows: list, epochs: int) -> list[list]:
 def train(
     model: PreTrainedModel, batches: list[list], encode: Callable, lr: float, decay: bool
 ) -> None:
-    """Train all the weights. With `decay`, the learning rate falls in a straight line to zero."""
+    """Train all the weights. With `decay`, the learning rate falls in a straight line to zero.
+
+    That is the usual recipe for fine-tuning. The study trains on captions at a constant rate.
+    """
     model.train()
     optimizer = torch.optim.Adam(model.parameters(), lr=lr)
     for step, rows in enumerate(batches):
@@ -117,11 +122,11 @@ def main(mrpc: str, coco: str, model_name: str = "google-bert/bert-base-uncased"
     bert = AutoModelForMaskedLM.from_pretrained(model_name).to(DEVICE)
 
     def fine_tuned_accuracy() -> float:
-        """Fine-tune a copy of `bert` as it is now, and score the copy on the development set."""
+        """Fine-tune a copy of `bert` as it is now, and score the copy on the validation pairs."""
         torch.manual_seed(SEED)  # both fine-tunings start with the same random output layer
         classifier = AutoModelForSequenceClassification.from_pretrained(model_name).to(DEVICE)
-        # `bert` has no pooler, the layer that reads the first token for a classifier. Both copies
-        # keep the pretrained pooler, since starting from a random one would look like forgetting.
+        # Copy in all of `bert` below its output layer. It lacks the pooler, the layer that feeds a
+        # classifier, so strict=False keeps the pretrained one. A random one would look forgetful.
         classifier.base_model.load_state_dict(bert.base_model.state_dict(), strict=False)
         train(classifier, shuffled_batches(train_pairs, TASK_EPOCHS), encode, TASK_LR, decay=True)
         return accuracy(classifier, dev_pairs, encode)

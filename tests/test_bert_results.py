@@ -75,7 +75,7 @@ def test_the_changes_follow_from_the_committed_items():
 
 
 def test_the_ranking_follows_from_the_committed_items():
-    rows, weights = rows_of("rank"), ITEMS["weights/curve/captions_loss"]
+    rows, weights = rows_of("method, by rank"), ITEMS["weights/curve/captions_loss"]
     losses = {
         model: [
             np.average(ITEMS[f"{model}/{step}/captions_loss"], weights=weights)
