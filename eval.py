@@ -32,7 +32,7 @@ from ilora_core.data.predictions import score_predictions
 from ilora_core.data.tables import Row, read_matrix
 from ilora_core.data.tasks import LOSS_WINDOWS
 from ilora_core.run import folder as run_folder
-from ilora_core.run import stages
+from ilora_core.run import records
 from ilora_core.run.base_model import require_same_base
 from ilora_core.run.config import is_same_content, read_config
 from ilora_core.run.folder import Run, begin, finish_with, last_learner, save_learner, track
@@ -223,7 +223,7 @@ def task_score(task: Task, predict: Predictor) -> float:
 
 
 def _ask_general_questions(run: Run, when: str, task: Task, predict: Predictor) -> None:
-    if stages.stored_general_answers(run.folder, when):
+    if records.stored_general_answers(run.folder, when):
         return
     metric = "edit" if run.settings["chat_template"] else "exact"  # "exact" stops after one line
     asked = replace(task, name="general questions", metric=metric, test=task.general_questions)
@@ -239,8 +239,8 @@ def _measure_loss(run: Run, stage: int, task: Task, predict: Predictor) -> None:
     """Store the loss on a task's plain documents, even if it is scored on questions as well."""
     windows = draw([example for example in task.train if example.is_text], LOSS_WINDOWS, ("loss",))
     examples = task.test if task.metric == "loss" else windows
-    if examples and stages.stored_loss(run.folder, stage, task) is None:
-        write_json(stages.loss_path(run.folder, stage, task), {"loss": predict.loss(examples)})
+    if examples and records.stored_loss(run.folder, stage, task) is None:
+        write_json(records.loss_path(run.folder, stage, task), {"loss": predict.loss(examples)})
 
 
 def score_stage(run: Run, stage: int, tasks: Sequence[Task], predict: Predictor) -> None:
@@ -252,17 +252,17 @@ def score_stage(run: Run, stage: int, tasks: Sequence[Task], predict: Predictor)
         tasks = tasks[:stage]
     for task in tasks:
         _measure_loss(run, stage, task, predict)
-        if task.metric == "loss" or stages.stored_score(run.folder, stage, task) is not None:
+        if task.metric == "loss" or records.stored_score(run.folder, stage, task) is not None:
             continue
         text = ""
         if is_already_learned(run):  # no step was taken, so the weights are those of the start
-            text = broadcast_file(stages.predictions_path(run.folder, 0, task)).decode()
+            text = broadcast_file(records.predictions_path(run.folder, 0, task)).decode()
         if not text:
             rows = predict_task(task, predict)
             text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-        write_text(stages.predictions_path(run.folder, stage, task), text)
+        write_text(records.predictions_path(run.folder, stage, task), text)
     if tasks := [task for task in tasks if task.metric != "loss"]:
-        scores = {task.name: stages.stored_score(run.folder, stage, task) for task in tasks}
+        scores = {task.name: records.stored_score(run.folder, stage, task) for task in tasks}
         track(run, "score", scores)
         label = f"stage {stage}" if stage else "zero-shot"
         marks = {task.name: " (a training score)" for task in tasks if task.split == "train"}
@@ -270,10 +270,10 @@ def score_stage(run: Run, stage: int, tasks: Sequence[Task], predict: Predictor)
         say(f"{label}: {', '.join(shown)}")
 
 
-def finish(run: Run, tasks: Sequence[Task], learned: Sequence[str]) -> Results:
-    """Write and print the results. `learned` names what was learned at stage 1, 2 and so on."""
-    folder, count = run.folder, len(learned)
-    scores = [[stages.stored_score(folder, k, task) for task in tasks] for k in range(count + 1)]
+def finish(run: Run, tasks: Sequence[Task], stages: Sequence[str]) -> Results:
+    """Write and print the results. `stages` names what was learned at stage 1, 2 and so on."""
+    folder, count = run.folder, len(stages)
+    scores = [[records.stored_score(folder, k, task) for task in tasks] for k in range(count + 1)]
     run.results = {
         "format": FORMAT,
         "method": run.config["method"],
@@ -282,16 +282,16 @@ def finish(run: Run, tasks: Sequence[Task], learned: Sequence[str]) -> Results:
         "tasks": [task.name for task in tasks],
         "metrics": [task.metric for task in tasks],
         "training_scores": [task.name for task in tasks if task.split == "train"],
-        "stages": list(learned),
+        "stages": list(stages),
         "zero_shot": scores[0],
         "R": scores[1:] or scores,
-        "losses": stages.losses(folder, tasks, count),
-        "answer_formats": stages.answer_formats(folder, tasks, count),
+        "losses": records.losses(folder, tasks, count),
+        "answer_formats": records.answer_formats(folder, tasks, count),
     }
     run.results |= _measures(run.results)
     if system := system_prompt(tasks[-1].train):
         run.results["system"] = system
-    before, after = (stages.stored_general_answers(folder, when) for when in ("before", "after"))
+    before, after = (records.stored_general_answers(folder, when) for when in ("before", "after"))
     if before and after:
         run.results |= verdict(run.config, run.results, read_log(folder), before, after)
     if rank() == 0:

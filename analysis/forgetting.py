@@ -52,12 +52,12 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         "--adapter",
         type=Path,
         metavar="DIR",
-        help="the folder of a PEFT adapter to measure, in place of RUN",
+        help="the folder of a PEFT adapter to measure in place of RUN (default: none)",
     )
     add(
         "--tuned",
         metavar="MODEL",
-        help="a whole model that was fine-tuned from --model, to measure in place of RUN",
+        help="a whole model, tuned from --model, to measure in place of RUN (default: none)",
     )
     add(
         "--ask",

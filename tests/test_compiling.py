@@ -88,7 +88,7 @@ def compiled_and_stock(family, folder, monkeypatch, backend, *flags):
 KINDS = ["llama", "gemma2", "gpt_oss", "gpt_neo", "qwen3_5_text"]
 
 
-@pytest.mark.parametrize("family", slow_except(KINDS, "qwen3_5_text"))
+@pytest.mark.parametrize("family", slow_except(KINDS))
 def test_checkpointed_layers_of_either_path_compile_once_and_equal_stock(
     family, tmp_path, monkeypatch
 ):

@@ -52,9 +52,7 @@ def answers(model, folder, rows):
     return [stock_text(model, tokenizer, prompt, 4) for prompt in prompts]
 
 
-@pytest.mark.parametrize(
-    "family", slow_except(FAMILIES, "Gemma 4", "Qwen3.5", "Qwen3 MoE", "Nemotron-H")
-)
+@pytest.mark.parametrize("family", slow_except(FAMILIES, "Gemma 4", "Qwen3.5", "Nemotron-H"))
 def test_a_family_trains_resumes_continues_and_exports(family, flags, tmp_path):
     base = make_checkpoint(family, tmp_path / "base")
     words = [*flags, *SMALL, "--model", base, "--memory-fraction", 0.5, "--tasks", "copy"]

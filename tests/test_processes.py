@@ -71,7 +71,7 @@ def assert_same_run(folder, expected):
         assert ours | ignored == pytest.approx(theirs | ignored, rel=1e-3, abs=1e-6)
 
 
-@pytest.mark.parametrize("name", slow_except(SCRIPTS, "ilora", "gpm", "self_replay"))
+@pytest.mark.parametrize("name", slow_except(SCRIPTS, "ilora", "gpm"))
 def test_two_processes_match_one(trained, flags, name, tmp_path):
     job = [script_path(name), *flags, "--out", tmp_path / "run"]
     assert run_on_two_processes([job], tmp_path).count("Acc") == 1
@@ -136,7 +136,7 @@ def test_a_stopped_run_resumes_to_the_same_bits(trained, flags, launcher, stop, 
     assert len(read_lines(tmp_path / "log.jsonl")) == len(read_lines(whole / "log.jsonl"))
 
 
-@pytest.mark.parametrize("name", slow_except(TRAINING_SCRIPTS, "ilora", "gpm", "self_replay"))
+@pytest.mark.parametrize("name", slow_except(TRAINING_SCRIPTS, "ilora", "gpm"))
 def test_every_script_resumes_with_its_own_state_after_kill_9(trained, flags, name, tmp_path):
     command, whole = [*flags, "--checkpoint-every", "2", "--out", str(tmp_path)], trained(name)
     last_but_one = len(read_lines(whole / "log.jsonl")) - 1

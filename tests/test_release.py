@@ -17,7 +17,7 @@ import pytest
 import torch
 from release import interface
 from safetensors.torch import load_file
-from support import ROOT, file_bytes, predictions, read_lines, results, script
+from support import ROOT, SCRIPTS, file_bytes, predictions, read_lines, results, script, slow_except
 
 import causal_lm
 import eval
@@ -276,10 +276,12 @@ def test_a_stored_run_and_a_new_one_are_two_seeds_of_one_row(stored, release, tm
 ON_DEFAULTS = ("chats", "no-template", "workbook", "bert-photos", "patience")
 
 
-@pytest.mark.parametrize(
-    "case", [c for c in FINISHED if c.startswith("bab7cce") and not c.endswith(ON_DEFAULTS)]
-)
+COPIED = [c for c in FINISHED if c.startswith("bab7cce") and not c.endswith(ON_DEFAULTS)]
+
+
+@pytest.mark.parametrize("case", slow_except(COPIED, *COPIED[::3]))
 def test_a_copy_of_a_released_script_gives_its_run_on_todays_shared_code(stored, case, tmp_path):
     name, argv = command(stored / case, tmp_path)
-    runpy.run_path(str(stored / "bab7cce/scripts" / f"{name}.py"))["main"]([*OLD_DEFAULTS, *argv])
+    argv = [*OLD_DEFAULTS, *argv] if name in SCRIPTS else argv
+    runpy.run_path(str(stored / "bab7cce/scripts" / f"{name}.py"))["main"](argv)
     assert_same_run(tmp_path, stored / case, is_new_run=True)

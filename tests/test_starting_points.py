@@ -152,7 +152,7 @@ def test_any_lora_goes_on_training_with_the_old_task_in_memory(
 
     start = flat(trainable(model))
     memory = data_prep.draw_fraction(old.train, 0.5, (0, "keep", "reverse"))
-    train_plainly(model, copy.train + memory, (0, 1), lr=2e-3)
+    train_plainly(model, copy.train + memory, (0, 1), lr=1e-3 if "use_rslora" in options else 2e-3)
     ours, expected = (
         flat(trainable(lora_model(tiny_model, out / "adapters/2-copy"))),
         flat(trainable(model)),
