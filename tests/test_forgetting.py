@@ -1,6 +1,7 @@
 import json
 from html.parser import HTMLParser
 from statistics import fmean
+from unittest import mock
 
 import pytest
 import torch
@@ -33,12 +34,13 @@ from ilora_core.scoring import instructions, questions
 SMALL = ["--samples", 5, "--sample-tokens", 10, "--answer-tokens", 4, "--scales", 0.5]
 
 
+def three_of(table):
+    return mock.patch.dict(table, list(table.items())[:3], clear=True)
+
+
 @pytest.fixture
 def check(tmp_path, monkeypatch):
     """Run the script on three questions. `check.samples` are those that it last measured on."""
-    for table in (questions.QUESTIONS, instructions.INSTRUCTIONS):
-        for text in list(table)[3:]:
-            monkeypatch.delitem(table, text)
     own_samples = causal_lm.own_samples
 
     def watched(*args, **options):
@@ -50,7 +52,8 @@ def check(tmp_path, monkeypatch):
         return json.loads((tmp_path / out / "forgetting.json").read_bytes())
 
     monkeypatch.setattr(causal_lm, "own_samples", watched)
-    return run
+    with three_of(questions.QUESTIONS), three_of(instructions.INSTRUCTIONS):
+        yield run
 
 
 @torch.no_grad()
@@ -222,7 +225,8 @@ def on_stand_in(commands):
     import stand_in  # which changes its process for good
 
     stand_in.install()
-    questions.QUESTIONS = dict(list(questions.QUESTIONS.items())[:3])
+    three_of(questions.QUESTIONS).start()
+    three_of(instructions.INSTRUCTIONS).start()
     for words in commands:
         forgetting.main([str(word) for word in (*words, "--device", "gpu:0")])
 
