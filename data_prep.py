@@ -82,7 +82,7 @@ _QUESTIONS_HELP = (
 )
 _EPOCHS_HELP = (
     "passes over each task's data: one number, or one per task, as in 5,3,7 (default: enough to "
-    "see 800 examples, but at most 10, or 3 for documents; 1 in the demo)"
+    "see 800 examples, but at most 10; for documents 3 with --questions, else 1; 1 in the demo)"
 )
 _BATCH_HELP = (
     "examples per step, over all processes (default: 8; 16 if every task has 4,000 examples; 32 if "

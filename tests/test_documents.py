@@ -84,7 +84,7 @@ def test_a_window_beyond_the_models_context_goes_on_in_another(tmp_path):
     (tmp_path / "long.md").write_text("# T\n" + "word " * 380 + "end")
     script("seq").main(
         ["--model", str(make_model("gpt2", tmp_path / "m")), "--data", str(tmp_path / "long.md")]
-        + ["--epochs", "1", "--no-verdict", "--out", str(tmp_path / "run")]
+        + ["--no-verdict", "--out", str(tmp_path / "run")]
     )
     [step] = read_lines(tmp_path / "run/log.jsonl")
     assert step["tokens"] == 4 + 5 * 380 + 3 + 2  # a byte is a token, and each part has a start

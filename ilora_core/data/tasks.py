@@ -93,11 +93,12 @@ def chosen_tasks(
 def usual_epochs(task: Task, has_questions: bool = False) -> int:
     """A small task takes more passes, until the model has seen about 800 examples.
 
-    Documents that get questions take fewer, since each pass then meets each sentence many times.
+    Plain text is read once, as in pretraining, or up to three times if it gets questions.
     """
-    return min(
-        math.ceil(800 / len(task.train)), 3 if has_questions and task.train[0].is_text else 10
-    )
+    most = 10
+    if task.train[0].is_text:
+        most = 3 if has_questions else 1
+    return min(math.ceil(800 / len(task.train)), most)
 
 
 def usual_batch_size(tasks: Sequence[Task]) -> int:
