@@ -12,6 +12,7 @@ The data is from Petroni et al. (2019), "Language Models as Knowledge Bases?".
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 
 import data_prep
 import eval
@@ -30,6 +31,13 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         metavar="DIR",
         help="LAMA's folder, with relations.jsonl, the facts and the list of words, as "
         "`data_prep.py download lama` makes it (required)",
+    )
+    add(
+        "--own-answers",
+        action="store_true",
+        help="let the model choose only among the answers that occur in a fact's relation, such "
+        "as places of birth. If a lost score comes back, the model had only come to prefer other "
+        "kinds of word",
     )
     add(
         "--max-test",
@@ -58,15 +66,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     relations, words = probes.read_lama(Path(args.data), encoder.load_tokenizer(args))
     run = open_folder(vars(args), {"--data": scoring.digest_of((relations, words))})
     if not run.results:
+        choices = probes.own_answers(relations)  # of all the facts, and not only of the sample
+        if not args.own_answers:
+            choices = dict.fromkeys(choices, words)
         relations = probes.sampled(relations, args.max_test, args.data_seed)
         model = encoder.load_model(args)
-        items = probes.score_lama(relations, words, model, args.micro_batch_tokens)
+        items = probes.score_lama(relations, choices, model, args.micro_batch_tokens)
         scores, categories = probes.breakdown(relations, items)
         results = {"facts": len(items.values), "categories": categories, "relations": scores}
-        scoring.finish_probe(run, items, results | {"candidates": len(words)})
+        candidates = round(fmean(map(len, choices.values())))
+        scoring.finish_probe(run, items, results | {"candidates": candidates})
     release(run)
     mean = f"LAMA {run.results['mean']:.1f} ± {run.results['interval']:.1f}"
     mean += f" on {run.results['facts']:,} facts, among {run.results['candidates']:,} words"
+    mean += " for the average relation" if args.own_answers else ""
     rows = [[category, f"{score:.1f}"] for category, score in run.results["categories"].items()]
     show(*table_lines(rows), "", mean, f"Files in {run.folder}")
 

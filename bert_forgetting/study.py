@@ -333,7 +333,9 @@ def _report(args: argparse.Namespace, run: Run, records: Records) -> None:
         title += " (generated text)"
     columns = tabulate(records)[0]
     paired = comparison.compare(run.folder, args.methods, args.seeds)
-    text = markdown(records, title) + tables.paired_markdown(paired)
+    task_changes = tables.task_changes(records)
+    text = markdown(records, title) + tables.tasks_markdown(task_changes)
+    text += tables.paired_markdown(paired)
     write_text(run.folder / "results.md", text)
     drawings = {"results.png": partial(pictures.draw, columns, title)}
     if any(paired["curves"].values()):
@@ -343,7 +345,7 @@ def _report(args: argparse.Namespace, run: Run, records: Records) -> None:
     for name, drawing in drawings.items():
         write_atomically(run.folder / name, drawing)
     summary = {"generated_data": not args.captions, "seeds": args.seeds, "table": columns}
-    eval.finish_with(run, {**summary, **paired, "models": records})
+    eval.finish_with(run, {**summary, **paired, "task_changes": task_changes, "models": records})
     release(run)
     show("", text, f"Files in {run.folder}: results.md, results.json, {', '.join(drawings)}")
 

@@ -1,10 +1,14 @@
 """Paired intervals, and the ranking of the BERT study's methods at equal caption loss."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from scipy import stats
 
-from bert_forgetting.common import comparison, tables
+from bert_forgetting import glue
+from bert_forgetting.common import comparison, finetune, tables
+from bert_forgetting.common.finetune import Item, Split
 from bert_forgetting.common.scoring import Items
 
 
@@ -63,3 +67,44 @@ def test_forgetting_is_claimed_only_beyond_its_interval_and_for_the_worse():
     ]
     assert "keeps no more" in findings(plain, {"general_loss": [0.1, 0.2]})[1]
     assert "forgets more: BLiMP -9.0" in findings(plain, {"blimp": [-9, 2]})[1]
+
+
+def fine_tuned(predictions, labels):
+    """A model's record in a study, from its predictions on two tasks."""
+    scores, parts = {}, {}
+    for task, said in predictions.items():
+        items = [Item((), label, n) for n, label in enumerate(labels[task])]
+        split = Split(task, items, partial(glue.score, glue.LAYOUTS[task], ""))
+        scores[task], parts[task] = split.metric(items, said), finetune.jackknife(split, said)
+    results = {"scores": scores, "majority": scores, "constant": [], "jackknife": parts}
+    return [{"held_out": {}, "glue": results | {"overall": finetune.overall(scores)}}]
+
+
+def test_fine_tuned_differences_have_the_paired_t_tests_interval_or_the_bootstraps():
+    random = np.random.default_rng(0)
+    labels = {"RTE": random.integers(2, size=200), "CoLA": random.integers(2, size=1000)}
+    base = {task: row ^ (random.random(len(row)) < 0.2) for task, row in labels.items()}
+    mlm = {task: row ^ (random.random(len(row)) < 0.1) for task, row in base.items()}
+    as_lists = [{task: row.tolist() for task, row in x.items()} for x in (labels, base, mlm)]
+    records = {"base": fine_tuned(as_lists[1], as_lists[0])}
+    records["mlm"] = records["control"] = fine_tuned(as_lists[2], as_lists[0])
+    found = tables.task_changes(records)
+
+    gaps = 100.0 * (mlm["RTE"] == labels["RTE"]) - 100 * (base["RTE"] == labels["RTE"])
+    assert found["mlm − base"]["GLUE RTE"] == pytest.approx([gaps.mean(), 1.96 * stats.sem(gaps)])
+
+    def gap(truth, before, after):  # for two classes, Matthews' correlation is Pearson's
+        return 100 * (np.corrcoef(truth, after)[0, 1] - np.corrcoef(truth, before)[0, 1])
+
+    cola = [x["CoLA"] for x in (labels, base, mlm)]
+    spread = stats.bootstrap(cola, gap, paired=True, n_resamples=1000, method="basic", rng=random)
+    difference, interval = found["mlm − base"]["GLUE CoLA"]
+    assert difference == pytest.approx(gap(*cola))
+    assert interval == pytest.approx(1.96 * spread.standard_error, rel=0.12)
+    both = np.hypot(stats.sem(gaps), spread.standard_error) / 2
+    assert found["mlm − base"]["GLUE overall"][1] == pytest.approx(1.96 * both, rel=0.12)
+    assert found["control − mlm"]["GLUE overall"] == [0, 0]
+    assert f"{difference:+.1f} ± {interval:.1f}" in tables.tasks_markdown(found)
+
+    del records["base"][0]["glue"]["jackknife"]  # as in a study of format 1
+    assert list(tables.task_changes(records)) == ["control − mlm"]

@@ -40,6 +40,26 @@ def test_answers_are_the_fill_mask_pipelines_among_the_common_words(tiny_bert, t
     assert results(tmp_path / "few")["facts"] == 3
 
 
+def test_own_answers_are_ranked_among_those_of_the_whole_relation(tiny_bert, tmp_path):
+    fill = pipeline("fill-mask", str(tiny_bert), targets=[word.lower() for word in WORDS])
+    ranked = [x["token_str"] for x in fill("a cow was sold in [MASK] .", top_k=6)]
+    write_rows(tmp_path / "P1.jsonl", facts(*[("a cow", word) for word in ranked[2:]]))
+    write_rows(tmp_path / "P2.jsonl", facts(("a", ranked[0]), ("a", ranked[1])))
+    write_rows(tmp_path / "relations.jsonl", RELATIONS)
+    (tmp_path / "common_vocab_cased.txt").write_text("\n".join(WORDS))
+    command = f"--model {tiny_bert} --data {tmp_path}".split()
+    lama.main([*command, "--out", str(tmp_path / "all")])
+    lama.main([*command, "--own-answers", "--out", str(tmp_path / "own")])
+    assert results(tmp_path / "all")["relations"]["P1"] == 0
+    assert results(tmp_path / "own")["relations"] == {"P1": 25, "P2": 50}
+    scores = set()
+    for seed in range(6):  # a lone sampled fact must still have its rivals
+        sample = f"--own-answers --max-test 1 --data-seed {seed} --out {tmp_path}/{seed}"
+        lama.main([*command, *sample.split()])
+        scores.add(results(tmp_path / str(seed))["relations"]["P1"])
+    assert 0 in scores
+
+
 def test_a_mask_in_a_subject_stays_text(tmp_path):
     write_rows(tmp_path / "relations.jsonl", RELATIONS[:1])
     write_rows(tmp_path / "P1.jsonl", facts(("[MASK] [Y]", "dog")))

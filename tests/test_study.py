@@ -30,6 +30,9 @@ def test_the_table_is_the_stages_results_and_grows_without_repeating_one(
     assert table["general-text loss"]["mlm"][1] == training["after"]["general_loss"]
     assert f"{fmean(table['caption loss']['mlm']):.3f} ±" in text
     assert "generated text and tasks" in text and text in capsys.readouterr().out
+    overall = table["GLUE overall"]
+    gap, _ = results(tmp_path)["task_changes"]["mlm_adapters − mlm"]["GLUE overall"]
+    assert gap == pytest.approx(fmean(overall["mlm_adapters"]) - fmean(overall["mlm"]))
     assert imread(tmp_path / "results.png").std() > 0.05
     with pytest.raises(InputError, match="--max-train is 8 there"):
         study.main([*command, "--max-train", "9"])

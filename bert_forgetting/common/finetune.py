@@ -35,6 +35,7 @@ from ilora_core.run.migration import FORMAT
 from ilora_core.run.storage import write_json, write_text
 
 Scores = dict[str, float]  # by metric, from 0 to 100; a correlation may be negative
+PARTS = 200  # for its interval, a task is scored this many times, each without a part of its items
 
 
 @dataclass(frozen=True, slots=True)
@@ -229,6 +230,24 @@ def _fine_tune(
     return model
 
 
+def jackknife(split: Split, predictions: list[float]) -> list[float]:
+    """Score the predictions once for each part of the questions, leaving that part out.
+
+    How much these scores vary shows how much the split's score depends on the choice of questions.
+    This method gives an interval for any metric, even F1 or a correlation, which are not means.
+    """
+    assert split.metric
+    questions = dict.fromkeys(item.question for item in split.items)
+    part_of = {question: n % PARTS for n, question in enumerate(questions)}
+    scores = []
+    for part in range(PARTS):
+        kept = [i for i, item in enumerate(split.items) if part_of[item.question] != part]
+        kept = kept or list(range(len(predictions)))  # a lone question cannot be left out
+        metrics = split.metric([split.items[i] for i in kept], [predictions[i] for i in kept])
+        scores.append(fmean(metrics.values()))
+    return scores
+
+
 def _score_task(
     args: argparse.Namespace, run: Run, task: Task, tokenizer: encoder.Tokenizer
 ) -> None:
@@ -237,6 +256,7 @@ def _score_task(
     is_regression = task.classes == len(task.train[0].pairs) == 1
     majority = fmean(labels) if is_regression else Counter(labels).most_common(1)[0][0]
     results: dict[str, Any] = {"scores": {}, "majority": {}, "constant": [], "predictions": {}}
+    by_split: dict[str, list[list[float]]] = {}  # MNLI has two scored splits
     for split in task.splits:
         predictions = _predict(model, tokenizer, task, split, args.micro_batch_tokens)
         if split.metric:
@@ -246,12 +266,14 @@ def _score_task(
             )
             results["majority"].setdefault(split.task, {}).update(baseline)
             results["predictions"].setdefault(split.task, []).extend(predictions)
+            by_split.setdefault(split.task, []).append(jackknife(split, predictions))
         if split.format:
             text = split.format(split.items, predictions)
             write_text(Path(args.out, "submission", split.submission), text)
     results["constant"] = [
         n for n, values in results["predictions"].items() if len(set(values)) == 1
     ]
+    results["jackknife"] = {name: np.mean(rows, 0).tolist() for name, rows in by_split.items()}
     eval.finish_with(run, results)
 
 
@@ -304,7 +326,7 @@ def run_benchmark(args: argparse.Namespace, tasks: Sequence[Task]) -> None:
     if not all(run.results for run in runs):
         write_config(whole)
     results: dict[str, Any] = {"format": FORMAT, "method": args.method}
-    results |= {"scores": {}, "majority": {}, "constant": []}
+    results |= {"scores": {}, "majority": {}, "constant": [], "jackknife": {}}
     for task, run in zip(tasks, runs, strict=True):
         if not run.results:
             task = _prepared(task, args, tokenizer.model_max_length)
@@ -316,6 +338,7 @@ def run_benchmark(args: argparse.Namespace, tasks: Sequence[Task]) -> None:
         results["scores"] |= run.results["scores"]
         results["majority"] |= run.results["majority"]
         results["constant"] += run.results["constant"]
+        results["jackknife"] |= run.results.get("jackknife", {})  # format 1 has none
     results["overall"] = overall(results["scores"])
     if results["scores"] != whole.results.get("scores"):
         write_json(whole.folder / "results.json", results)

@@ -65,7 +65,7 @@ def read_probes(tokenizer: Tokenizer, args: argparse.Namespace) -> dict[str, Mea
     if args.lama:
         relations, words = read_lama(Path(args.lama), tokenizer)
         relations = sampled(relations, args.max_probe, args.data_seed)
-        probes["lama"] = partial(score_lama, relations, words)
+        probes["lama"] = partial(score_lama, relations, {group.name: words for group in relations})
     if args.blimp:
         pairs = -(-args.max_probe // 10)  # a pair takes a forward pass for each of its tokens
         paradigms = sampled(read_blimp(Path(args.blimp)), pairs, args.data_seed)
@@ -240,17 +240,19 @@ def _clozes(tokenizer: Tokenizer, template: str, facts: list[tuple[str, int]]) -
 
 
 def score_lama(
-    relations: list[Group[Tokens]], words: list[int], model: Model, max_tokens: int
+    relations: list[Group[Tokens]], words: dict[str, list[int]], model: Model, max_tokens: int
 ) -> Items:
-    """A fact is right if its object is the likeliest word at the mask."""
-    facts = [fact for relation in relations for fact in relation.rows]
+    """A fact is right if its object is the likeliest of its relation's `words` at the mask."""
     is_right = []
-    starts = range(0, len(facts), 2048)
-    for start in eval.progress("LAMA", len(starts), starts, leave=False):
-        chunk = facts[start : start + 2048]
-        answers = best_words(model, chunk, words, max_tokens)
-        is_right += [word == fact.targets[0] for word, fact in zip(answers, chunk, strict=True)]
+    for relation in eval.progress("LAMA", len(relations), relations, leave=False):
+        answers = best_words(model, relation.rows, words[relation.name], max_tokens)
+        is_right += [w == fact.targets[0] for w, fact in zip(answers, relation.rows, strict=True)]
     return _items(relations, is_right)
+
+
+def own_answers(relations: list[Group[Tokens]]) -> dict[str, list[int]]:
+    """List, for each relation, the tokens that answer at least one of its facts."""
+    return {group.name: sorted({fact.targets[0] for fact in group.rows}) for group in relations}
 
 
 # Memory Colors

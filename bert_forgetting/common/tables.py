@@ -3,6 +3,8 @@
 from statistics import fmean, stdev
 from typing import Any
 
+import numpy as np
+
 from bert_forgetting.common.comparison import PROBES, Changes, Comparison
 from ilora_core.cli import table_lines
 
@@ -45,6 +47,39 @@ def tabulate(records: Records) -> tuple[dict[str, Column], dict[str, float], set
             for heading, value in values.items():
                 columns.setdefault(heading, {}).setdefault(model, []).append(value)
     return columns, majority, constant
+
+
+def _jackknife_scores(record: dict[str, Any]) -> dict[str, np.ndarray]:
+    """For each column of a task, return its scores with one part of the questions left out."""
+    columns = {}
+    for name in filter(record.get, ("glue", "superglue")):
+        tasks = record[name].get("jackknife", {})
+        columns |= {f"{TITLES[name]} {task}": np.array(row) for task, row in tasks.items()}
+        if tasks.keys() == record[name]["scores"].keys():
+            counted = [row for task, row in tasks.items() if not task.startswith("AX")]
+            columns[f"{TITLES[name]} overall"] = np.mean(counted, 0)
+    return columns
+
+
+def task_changes(records: Records) -> dict[str, Changes]:
+    """Compare each model's fine-tuned scores with the base model's, and with those of mlm.
+
+    Both models answer the same questions, so the interval is that of a paired difference.
+    """
+    columns = tabulate(records)[0]
+    parts = {model: [_jackknife_scores(r) for r in seeds] for model, seeds in records.items()}
+    pairs = [(model, "base") for model in records if model != "base"]
+    pairs += [(model, "mlm") for model in records if model not in ("base", "mlm")]
+    found: dict[str, Changes] = {}
+    for model, other in pairs:
+        for heading, column in columns.items():
+            if all(heading in seed for seed in parts[model] + parts[other]):
+                seeds = zip(parts[model], parts[other], strict=True)
+                gaps = np.mean([ours[heading] - theirs[heading] for ours, theirs in seeds], 0)
+                error = np.sqrt((len(gaps) - 1) * gaps.var())  # the jackknife's standard error
+                change = [fmean(column[model]) - fmean(column[other]), 1.96 * float(error)]
+                found.setdefault(f"{model} − {other}", {})[heading] = change
+    return found
 
 
 def _digits(name: str) -> int:
@@ -111,6 +146,17 @@ def ranking_table(comparison: Comparison) -> list[str]:
         cells = [_change(rank["changes"], name) for name in names]
         rows.append([rank["model"], f"{rank['step']:.0f}", *cells])
     return table_lines(rows, markdown=True)
+
+
+def tasks_markdown(by_pair: dict[str, Changes]) -> str:
+    if not by_pair:
+        return ""
+    headings = list(dict.fromkeys(heading for row in by_pair.values() for heading in row))
+    rows = [["models", *headings]]
+    rows += [[pair, *(_change(row, name) for name in headings)] for pair, row in by_pair.items()]
+    note = "± gives the 95% interval over the choice of questions. It leaves out the seeds' luck."
+    lines = ["", "## Differences after fine-tuning", "", *table_lines(rows, markdown=True)]
+    return "\n".join([*lines, "", note, ""])
 
 
 def findings(comparison: Comparison) -> list[str]:
