@@ -1,18 +1,18 @@
-"""I-LoRA: fine-tune a language model on one task after another, and forget less of the old ones.
+"""I-LoRA (interpolation-based LoRA): fine-tune a model on tasks in turn, and forget less.
 
     torchrun ilora.py  # a demo, on small generated tasks
     torchrun ilora.py --model NAME --data FILE --out RUN
 
 The model is frozen, and only a LoRA adapter (small matrices added to its weights) is trained. This
-"fast learner" trains on the new task mixed with a replay buffer, a sample of the old tasks. The
-"slow learner" is an exponential moving average (EMA) of it, and so lies between the old optimum and
-the new. On replayed examples, a mean squared error (MSE) pulls the fast learner's hidden states
-towards the slow learner's. docs/walkthrough.md explains each step.
+"fast learner" trains on the new task mixed with a replay buffer, or memory: a sample of old tasks.
+The "slow learner" is an exponential moving average (EMA) of it, and is the result. On replayed
+examples, a mean squared error (MSE) pulls the fast learner's hidden states towards the slow one's.
+docs/walkthrough.md explains each step. "Line N" and "Eq. N" below refer to Algorithm 1 and the
+equations of "Analyzing and Reducing Catastrophic Forgetting in Parameter Efficient Tuning" (2024).
 
-The paper is "Analyzing and Reducing Catastrophic Forgetting in Parameter Efficient Tuning" (2024),
-and "line N" in a comment refers to its Algorithm 1. This script adds one term to the loss. Before
-training, the model writes questions and answers them (--own-samples). A KL divergence, which is a
-distance between predictions, then keeps its answers to those as they were.
+For a chat model or a single task, this script adds a term to the paper's loss. Before training, the
+model makes up questions of any kind and answers them (--own-samples). A KL divergence, which is a
+distance between predictions, then holds the model to those first answers.
 """
 
 import argparse
@@ -44,7 +44,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--own-samples", type=bounded(int, 0), metavar="N", help=causal_lm.OWN_SAMPLES_HELP)
     about = "weight in the loss of the KL divergence on the model's --own-samples"
     add("--kl-weight", type=bounded(float, 0), default=3.0, help=about)
-    about = "examples per step for the MSE, and as many for the KL (default: batch size / 4)"
+    about = "replayed examples per step for the MSE, and samples for the KL (default: batch / 4)"
     add("--memory-batch-size", type=bounded(int, 1), help=about)
     add("--gamma", type=bounded(float, 0), default=1.0, help="weight of the MSE in the loss, Eq. 4")
     about = "layers whose hidden states the MSE compares"
@@ -53,7 +53,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--beta", type=bounded(float, 0, 1), default=0.9, help=about)
     about = "steps between updates of the slow learner"
     add("--slow-every", type=bounded(int, 1), default=1, help=about)
-    add("--learner", choices=["slow", "fast"], default="slow", help="which learner is scored")
+    add("--learner", choices=["slow", "fast"], default="slow", help="the learner to score and use")
     # These take the place of the defaults above under --preset paper.
     paper = {"memory_fraction": 0.1, "gamma": 1.0, "beta": 0.25, "slow_every": 1, "learner": "slow"}
     return eval.parse_flags(parser, "ilora", argv, paper)
@@ -79,14 +79,14 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     tasks = data_prep.tokenize(tasks, tokenizer, args)
     data_prep.require_within_each_task("--slow-every", args.slow_every, tasks, args.batch_size)
     model = causal_lm.load_base_model(args, tasks)
-    # The default of --own-samples. A chat model has much to lose, and one task has no replay.
+    # By default, the KL guards a chat model's skills, and a single task, where nothing is replayed.
     eval.choose(args, own_samples=128 if args.chat_template or len(tasks) == 1 else 0)
 
     torch.manual_seed(args.seed)
     targets = causal_lm.lora_targets(model, args.lora_targets)
     lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **targets)
     model = causal_lm.make_trainable(model, lora)
-    theta, grad = causal_lm.flatten_trainable(model.parameters())  # the layers are views of θ
+    theta, grad = causal_lm.flatten_trainable(model.parameters())  # the weights as one vector
     state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
     state["slow"] = slow = theta.clone()  # the slow learner θ^l; theta is the fast learner θ^w
     state["k"] = k = torch.tensor(0)  # steps so far, over all tasks
@@ -111,7 +111,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     def hidden_state_mse(batch: Sequence[data_prep.Example]) -> torch.Tensor:
         """The MSE of Eq. 4, between the fast learner's hidden states and the slow learner's."""
         with torch.no_grad(), weights_swapped(theta, slow):
-            target = hidden_states(model, batch, layers=args.mse_layers)  # line 9: the target z_m
+            target = hidden_states(model, batch, layers=args.mse_layers)  # line 9
         states = hidden_states(model, batch, layers=args.mse_layers)
         return (states - target).square().mean(-1).sum()
 
@@ -120,10 +120,10 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
     eval.score_stage(run, 0, tasks, predict)  # the scores before any training
-    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # see --questions
-    samples = causal_lm.samples_by_task(model, tokenizer, tasks, args)
+    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # for plain documents only
+    samples = causal_lm.samples_by_task(model, tokenizer, tasks, args)  # the data for the KL
 
-    for t, task in list(enumerate(tasks))[run.first_task :]:  # lines 2 and 3: each task, each step
+    for t, task in list(enumerate(tasks))[run.first_task :]:  # line 2
         memory = []  # line 16: the replay buffer M has a sample of each finished task
         for old in tasks[:t]:
             memory += keep(old.train, args.memory_fraction, (args.seed, "keep", old.name))
@@ -137,8 +137,8 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             recalled = draw(memory, recall_size, (args.seed, "recall", t, step))  # line 8: from M
             own = draw(samples[t], recall_size, (args.seed, "own", t, step))
 
-            grad.zero_()  # lines 6, 10 and 12: L = cross-entropy + γ·MSE. The KL is added to it.
-            # Each call adds to `grad`, for a loss summed over tokens and divided by their count.
+            grad.zero_()
+            # Lines 6 to 12: each call divides a loss by a count of tokens, and adds its gradient.
             loss = backward(cross_entropy, examples, answer_count(examples))
             mse = backward(hidden_state_mse, recalled, token_count(recalled), weight=args.gamma)
             kl = backward(divergence, own, answer_count(own), weight=args.kl_weight)
@@ -150,7 +150,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
 
             k += 1
             if k % args.slow_every == 0:  # line 14: θ^l ← β·θ^l + (1 − β)·θ^w
-                # At first this is a plain mean, so that the untrained start has no weight in it.
+                # β rises as 0, 1/2, 2/3, ... up to --beta, so the untrained weights never count.
                 beta = min(1 - args.slow_every / int(k), args.beta)
                 slow.lerp_(theta, 1 - beta)
 

@@ -55,14 +55,14 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     tokenizer = causal_lm.load_tokenizer(args)
     tasks = data_prep.tokenize(tasks, tokenizer, args)
     model = causal_lm.load_base_model(args, tasks)
-    # The default of --own-samples. A chat model has much to lose, and one task has no replay.
+    # By default, the KL guards a chat model's skills, and a single task, where nothing is replayed.
     eval.choose(args, own_samples=128 if args.chat_template or len(tasks) == 1 else 0)
 
     torch.manual_seed(args.seed)
     targets = causal_lm.lora_targets(model, args.lora_targets)
     lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **targets)
     model = causal_lm.make_trainable(model, lora)
-    theta, grad = causal_lm.flatten_trainable(model.parameters())  # the layers are views of θ
+    theta, grad = causal_lm.flatten_trainable(model.parameters())  # the weights as one vector
     state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
     recall_size = max(args.batch_size // 4, 1)
     keep = data_prep.draw_balanced if args.balanced_memory else draw_fraction
@@ -82,8 +82,8 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
     eval.score_stage(run, 0, tasks, predict)  # the scores before any training
-    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # see --questions
-    samples = causal_lm.samples_by_task(model, tokenizer, tasks, args)
+    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # for plain documents only
+    samples = causal_lm.samples_by_task(model, tokenizer, tasks, args)  # the data for the KL
 
     for t, task in list(enumerate(tasks))[run.first_task :]:
         memory = []  # the replay buffer: a sample of each finished task

@@ -108,7 +108,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
     eval.score_stage(run, 0, tasks, predict)  # the scores before any training
-    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # see --questions
+    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # for plain documents only
 
     for t, task in list(enumerate(tasks))[run.first_task :]:
         pool = task.train

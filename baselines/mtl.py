@@ -57,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     targets = causal_lm.lora_targets(model, args.lora_targets)
     lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **targets)
     model = causal_lm.make_trainable(model, lora)
-    theta, grad = causal_lm.flatten_trainable(model.parameters())  # the layers are views of θ
+    theta, grad = causal_lm.flatten_trainable(model.parameters())  # the weights as one vector
     state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
 
     def cross_entropy(batch: Sequence[data_prep.Example]) -> torch.Tensor:
@@ -68,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
     eval.score_stage(run, 0, tasks, predict)  # the scores before any training
-    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # see --questions
+    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # for plain documents only
 
     joint = [_joint_task(tasks)]
     for t, task in list(enumerate(joint))[run.first_task :]:

@@ -76,7 +76,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     targets = causal_lm.lora_targets(model, args.lora_targets)
     lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **targets)
     model = causal_lm.make_trainable(model, lora)
-    theta, grad = causal_lm.flatten_trainable(model.parameters())  # the layers are views of θ
+    theta, grad = causal_lm.flatten_trainable(model.parameters())  # the weights as one vector
     state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
     state["start"] = start = theta.clone()  # the weights at the start of the current task
     prompts = causal_lm.prompt_examples(
@@ -111,7 +111,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
     eval.score_stage(run, 0, tasks, predict)  # the scores before any training
-    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # see --questions
+    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # for plain documents only
 
     for t, task in list(enumerate(tasks))[run.first_task :]:
         pool = task.train

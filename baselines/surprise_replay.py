@@ -79,7 +79,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     targets = causal_lm.lora_targets(model, args.lora_targets)
     lora = LoraConfig(r=args.lora_rank, lora_alpha=args.lora_alpha, **targets)
     model = causal_lm.make_trainable(model, lora)
-    theta, grad = causal_lm.flatten_trainable(model.parameters())  # the layers are views of θ
+    theta, grad = causal_lm.flatten_trainable(model.parameters())  # the weights as one vector
     state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
     state["slow"] = slow = theta.clone()
     state["k"] = k = torch.tensor(0)  # steps so far, over all tasks
@@ -98,7 +98,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     predict = causal_lm.Learner(model).predictor(tokenizer, args)
     eval.begin(run)
     eval.score_stage(run, 0, tasks, predict)  # the scores before any training
-    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # see --questions
+    tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # for plain documents only
 
     for t, task in list(enumerate(tasks))[run.first_task :]:
         eval.restore_weights(run, state)  # a resumed run needs the kept indices just below
@@ -124,7 +124,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             optimizer.step()
 
             k += 1
-            # At first this is a plain mean, so that the untrained start has no weight in it.
+            # β rises as 0, 1/2, 2/3, ... up to --beta, so the untrained weights never count.
             beta = min(1 - 1 / int(k), args.beta)
             slow.lerp_(theta, 1 - beta)
 

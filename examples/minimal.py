@@ -1,6 +1,6 @@
-"""All of I-LoRA in one file: learn three small tasks in turn, without and then with the method.
+"""All of I-LoRA (interpolation-based LoRA) in one file, beside plain fine-tuning.
 
-    python examples/minimal.py [MODEL]
+    python examples/minimal.py [the name of a Hugging Face model]
 
 A model that is fine-tuned on a new task tends to lose the tasks that it learned before. This script
 makes up three tasks, and prints the model's score on all of them after it has learned each one.
@@ -14,14 +14,15 @@ I-LoRA adds three things to LoRA:
 
 - A replay buffer M keeps some examples of each finished task, and mixes them into later tasks.
 - There are two copies of the LoRA weights. The optimiser trains the fast learner θ^w. The slow
-  learner θ^l is an exponential moving average (EMA) of it: after each step, it keeps the share β of
-  its own weights and takes the rest from the fast learner. It is the one that is scored.
+  learner θ^l is an exponential moving average (EMA) of it: after each step, it becomes β times its
+  own weights plus 1 − β times the fast learner's. The slow learner is the one that is scored.
 - On examples from the buffer, a second loss keeps the fast learner's hidden states near the slow
   learner's. It is their mean squared error (MSE), and γ is its weight.
 
 The numbers in the comments are the lines of Algorithm 1 in "Analyzing and Reducing Catastrophic
-Forgetting in Parameter Efficient Tuning" (2024), where w stands for working memory and l for
-long-term memory. This file takes the same steps as ilora.py.
+Forgetting in Parameter Efficient Tuning" (2024). That paper calls the fast learner the working
+memory and the slow one the long-term memory, hence θ^w and θ^l. This file takes the same steps as
+the project's main script, ilora.py, and uses the same random seeds.
 """
 
 import copy
@@ -37,7 +38,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-BATCH_SIZE, LR, WARMUP, TEST_SIZE = 8, 2e-3, 0.2, 20
+BATCH_SIZE, LR, WARMUP, TEST_SIZE = 8, 2e-3, 0.2, 20  # LR is reached after 20% of a task
 WORDS = ["dog cat horse lion sheep tiger wolf", "red blue green pink black white brown"]
 WORDS += ["apple banana lemon cherry grape peach pear"]
 Examples = list[tuple[list[int], list[int]]]  # the tokens of each prompt and its answer
@@ -69,7 +70,8 @@ def make_stream(tokenizer: PreTrainedTokenizerBase, size: int = 260) -> dict[str
 
 def padded(rows: list[list[int]], value: int) -> torch.Tensor:
     """Pad the rows on the right. No mask is needed, since a token sees only those before it."""
-    return pad_sequence([torch.tensor(row) for row in rows], True, value).to(DEVICE)
+    tensors = [torch.tensor(row) for row in rows]
+    return pad_sequence(tensors, batch_first=True, padding_value=value).to(DEVICE)
 
 
 def inputs(batch: Examples) -> dict[str, torch.Tensor]:
@@ -81,7 +83,7 @@ def inputs(batch: Examples) -> dict[str, torch.Tensor]:
 
 def hidden_states(model: torch.nn.Module, batch: Examples) -> torch.Tensor:
     """Return the last layer's output at every token but the padding. The paper calls it f_o."""
-    ids = padded([prompt + answer for prompt, answer in batch], -1)
+    ids = padded([prompt + answer for prompt, answer in batch], -1)  # -1 marks the padding
     return model(ids.clamp(min=0), output_hidden_states=True).hidden_states[-1][ids >= 0]
 
 
@@ -97,7 +99,7 @@ def accuracy(model: torch.nn.Module, examples: Examples) -> float:
     return 100 * ((guesses == labels) | (labels == -100)).all(1).float().mean().item()
 
 
-def learn(  # 1: the tasks D are `stream`, the buffer M starts empty, and the learning rate η is LR
+def learn(
     model_name: str, stream: dict[str, Examples], fraction: float, beta: float, gamma: float = 1
 ) -> tuple[torch.nn.Module, list[list[float]]]:
     """Learn the tasks in turn, and keep `fraction` of each in the replay buffer.
@@ -108,11 +110,11 @@ def learn(  # 1: the tasks D are `stream`, the buffer M starts empty, and the le
     torch.manual_seed(0)
     # PEFT freezes the model, and adds A and B to the query and value matrices of its attention.
     fast = get_peft_model(base, LoraConfig(r=8, lora_alpha=16)).to(DEVICE)
-    fast.eval()  # this only switches dropout off; the model still trains
+    fast.eval()  # no dropout, so that the two learners can be compared; the model still trains
     slow = copy.deepcopy(fast)  # ilora.py saves memory by copying only the LoRA weights
     theta_w = [weight for weight in fast.parameters() if weight.requires_grad]
     theta_l = [weight for weight in slow.parameters() if weight.requires_grad]
-    replay_buffer: Examples = []
+    replay_buffer: Examples = []  # 1: the buffer M starts empty
     k, scores = 0, []  # k counts the steps of all tasks together
 
     for t, (name, examples) in enumerate(stream.items()):  # 2: for each task
@@ -125,12 +127,12 @@ def learn(  # 1: the tasks D are `stream`, the buffer M starts empty, and the le
 
         for step in range(steps):  # 3: for each step
             # 4: the first loss teaches the answers of this task and of the replayed examples
-            batch = pool[step * BATCH_SIZE : (step + 1) * BATCH_SIZE]  # 5: (x, y) from D_t ∪ M
+            batch = pool[step * BATCH_SIZE : (step + 1) * BATCH_SIZE]  # 5: from the task and M
             cross_entropy = fast(**inputs(batch)).loss  # 6: L_CE, the cross-entropy
 
             mse = torch.zeros(())  # 7: the second loss, which is zero during the first task
-            if replay_buffer:  # it takes a small batch of its own, of old examples alone
-                recalled = draw(replay_buffer, BATCH_SIZE // 4, 0, "recall", t, step)  # 8: x_m
+            if replay_buffer:  # 8: it takes a small batch x_m of its own, of old examples alone
+                recalled = draw(replay_buffer, BATCH_SIZE // 4, 0, "recall", t, step)
                 with torch.no_grad():
                     z = hidden_states(slow, recalled)  # 9: z_m = f_o(x_m; θ^l)
                 mse = F.mse_loss(hidden_states(fast, recalled), z)  # 10: L_MSE
@@ -141,10 +143,10 @@ def learn(  # 1: the tasks D are `stream`, the buffer M starts empty, and the le
             optimizer.param_groups[0]["lr"] = LR * min(1, (step + 1) / warmup_steps)
             optimizer.step()  # 13: θ^w ← θ^w − η·∇L, here by AdamW
             k += 1
-            # β rises as 0, 1/2, 2/3 and so on, so that the untrained weights never count.
-            decay = min(1 - 1 / k, beta)
+            # β rises as 0, 1/2, 2/3, ... up to `beta`, so the untrained weights never count.
+            kept = min(1 - 1 / k, beta)
             for slow_weight, fast_weight in zip(theta_l, theta_w, strict=True):
-                slow_weight.data.lerp_(fast_weight.data, 1 - decay)  # 14: θ^l ← β·θ^l + (1−β)·θ^w
+                slow_weight.data.lerp_(fast_weight.data, 1 - kept)  # 14: θ^l ← β·θ^l + (1−β)·θ^w
         # 15: the task's steps end
         replay_buffer += draw(train, round(fraction * len(train)), 0, "keep", name)  # 16: M grows
         scores.append([accuracy(slow, task[:TEST_SIZE]) for task in stream.values()])

@@ -10,9 +10,9 @@ docs/datasets.md says where to get both. The script
 2. trains the pretrained BERT on the captions, by hiding tokens and having it predict them;
 3. fine-tunes that BERT on MRPC in the same way, and scores it.
 
-A lower second score is a sign of forgetting. MRPC is small, so try several values of SEED before
-you trust a gap. The file needs only torch and transformers. The scripts in bert_forgetting/ are the
-full study.
+A lower second score is a sign that BERT forgot some of what it knew of language. MRPC is small, so
+try several values of SEED before you trust a gap. The file needs only torch and transformers. The
+scripts in bert_forgetting/ are the full study, which follows Peng and Tayefeh's thesis (2025).
 """
 
 import json
@@ -75,7 +75,7 @@ def mask_captions(tokenizer: PreTrainedTokenizerBase, captions: list[str]) -> Ba
 
 
 def shuffled_batches(rows: list, epochs: int) -> list[list]:
-    """Return the batches of all epochs. Both fine-tunings get the same ones, in the same order."""
+    """Return the batches of all epochs. Steps 1 and 3 get the same ones, in the same order."""
     generator, batches = random.Random(SEED), []
     for _ in range(epochs):
         order = generator.sample(rows, len(rows))
@@ -88,7 +88,7 @@ def train(
 ) -> None:
     """Train all the weights. With `decay`, the learning rate falls in a straight line to zero.
 
-    That is the usual recipe for fine-tuning. The study trains on captions at a constant rate.
+    A falling rate is usual for fine-tuning. The captions are trained on at a constant rate.
     """
     model.train()
     optimizer = torch.optim.Adam(model.parameters(), lr=lr)
@@ -122,11 +122,11 @@ def main(mrpc: str, coco: str, model_name: str = "google-bert/bert-base-uncased"
     bert = AutoModelForMaskedLM.from_pretrained(model_name).to(DEVICE)
 
     def fine_tuned_accuracy() -> float:
-        """Fine-tune a copy of `bert` as it is now, and score the copy on the validation pairs."""
+        """Fine-tune a copy of `bert` as it is now, and score the copy on the pairs of dev.tsv."""
         torch.manual_seed(SEED)  # both fine-tunings start with the same random output layer
         classifier = AutoModelForSequenceClassification.from_pretrained(model_name).to(DEVICE)
-        # Copy in all of `bert` below its output layer. It lacks the pooler, the layer that feeds a
-        # classifier, so strict=False keeps the pretrained one. A random one would look forgetful.
+        # Copy the weights of `bert` into the classifier. A classifier has one more pretrained
+        # layer, the pooler, which `bert` lacks. strict=False leaves that layer as it was loaded.
         classifier.base_model.load_state_dict(bert.base_model.state_dict(), strict=False)
         train(classifier, shuffled_batches(train_pairs, TASK_EPOCHS), encode, TASK_LR, decay=True)
         return accuracy(classifier, dev_pairs, encode)

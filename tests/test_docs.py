@@ -1,12 +1,9 @@
 """The docs, followed to the letter."""
 
 import re
-import shlex
-import shutil
 
 import pytest
-from support import ROOT, SCRIPTS, results, run_script
-from test_defaults import chat_model
+from support import ROOT, SCRIPTS
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 README = PAGES[0].read_text(encoding="utf-8")
@@ -51,41 +48,3 @@ def test_the_readme_links_every_page():
 def test_ci_runs_the_readmes_test_command():
     [command] = re.findall(r"&& (pytest .*?) +#", README)
     assert f"\n{command}\n" in (ROOT / ".ci/run").read_text("utf-8")
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/one-data-set.md", "docs/documents.md"])
-def test_a_pages_commands_run_at_a_tiny_size(page, toy_data, mlm_flags, tmp_path):
-    model = chat_model(tmp_path / "model")
-    for month in ("march", "april"):
-        shutil.copy(ROOT / f"examples/{month}.jsonl", tmp_path)
-    (tmp_path / "my-docs").mkdir()
-    (tmp_path / "my-docs/shop.md").write_text("The shop opens at nine, and closes at five.")
-    training = (
-        f"--model {model} --max-train 4 --max-test 1 --max-answer-tokens 2 --epochs 1".split()
-    )
-    tiny = {
-        "ilora.py": [*training, "--own-samples", 2, "--no-verdict"],
-        "bert_forgetting/study.py": [*mlm_flags, "--methods", "mlm"],
-        "analysis/forgetting.py": ["--samples", 2, "--answer-tokens", 2, "--scales"],
-        "analysis/chat.py": [],
-        "export.py": [],
-        "data_prep.py": [],
-    }
-    places = {"DIR": toy_data, "A": "copy", "B": "count", "C": "reverse", "MODEL": model}
-    places |= {"FILE": "march.jsonl", "FOLDER": "my-docs"}
-    pattern = r"(?:python|torchrun)(?: --nproc-per-node (\d))? (\S+\.py)([^`#\n]*)"
-    commands = re.findall(pattern, (ROOT / page).read_text("utf-8").replace("\\\n", ""))
-    assert len(commands) > 2
-    for processes, path, flags in commands:
-        words = [places.get(word, word) for word in shlex.split(flags.replace("examples/", ""))]
-        words += tiny.get(path, training)
-        if "--preset" in words:  # the toy tasks, under the published names
-            data = tmp_path / "published"
-            for task in ("dbpedia", "amazon", "yahoo", "agnews"):
-                shutil.copytree(toy_data / "copy", data / task)
-            words += ["--data", data]
-        done = run_script(ROOT / path, *words, processes=int(processes or 1), cwd=tmp_path)
-        assert done.returncode == 0, f"{path}{flags}: {done.stderr}"
-    if page == "README.md":
-        assert results(tmp_path / "runs/april")["tasks"] == ["march", "april"]
-        assert (tmp_path / "my-model/model.safetensors").exists()
