@@ -12,7 +12,7 @@ equations of "Analyzing and Reducing Catastrophic Forgetting in Parameter Effici
 
 For a chat model or a single task, this script adds a term to the paper's loss. Before training, the
 model makes up questions of any kind and answers them (--own-samples). A KL divergence, which is a
-distance between predictions, then holds the model to those first answers.
+distance between predictions, then keeps the model's predictions on those answers as they were.
 """
 
 import argparse

@@ -7,7 +7,7 @@ argument is its official folder, and the second is a file of image captions from
 docs/datasets.md says where to get both. The script
 
 1. fine-tunes the pretrained BERT on MRPC, and scores it;
-2. trains the pretrained BERT on the captions, by hiding tokens and having it predict them;
+2. goes back to the pretrained BERT, and trains it to predict hidden tokens of the captions;
 3. fine-tunes that BERT on MRPC in the same way, and scores it.
 
 A lower second score is a sign that BERT forgot some of what it knew of language. MRPC is small, so
