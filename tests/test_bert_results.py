@@ -4,14 +4,19 @@ In items.npz, `<model>/<step>/<measure>` was scored during training and `<model>
 it, on a larger sample. `weights/curve/<measure>` and `weights/end/<probe>` weigh those items.
 A model that ran in float32 has the base model's float32 scores in `<model>/base/<probe>`.
 `mlm/pass-<n>/<measure>` is the float32 `mlm` after n passes. glue.npz has the development-set
-predictions of `mlm` and `mlm_ilora` after fine-tuning.
+predictions of `mlm` and `mlm_ilora` after fine-tuning. control.jsonl has a digit for each fact,
+which is 1 if the run got it right.
 """
 
+import json
 import re
 
 import numpy as np
 import pytest
-from support import ROOT
+from support import ROOT, run_script
+from transformers import AutoModelForMaskedLM, AutoTokenizer
+
+from bert_forgetting.common import demo
 
 ITEMS = np.load(ROOT / "docs/bert-study/items.npz")
 PAGE = (ROOT / "docs/bert.md").read_text("utf-8")
@@ -103,6 +108,39 @@ def test_the_second_pass_follows_from_the_committed_items():
         first, second = (ITEMS[f"mlm/pass-{n}/{measure}"] for n in (1, 2))
         stage = "end" if measure == "lama" else "curve"
         assert_shows(cell, second - first, ITEMS[f"weights/{stage}/{measure}"])
+
+
+def test_the_runs_that_explain_the_control_follow_from_the_committed_facts():
+    lines = (ROOT / "docs/bert-study/control.jsonl").read_text("utf-8").splitlines()
+    runs = {run.pop("run"): run for run in map(json.loads, lines)}
+    rows = {name.removesuffix(" model"): row for name, row in rows_of("run").items()}
+    assert rows.keys() == runs.keys()
+    for name, row in rows.items():
+        cells = {title.removeprefix("LAMA, "): cell for title, cell in row.items() if cell}
+        assert cells.keys() - {"steps"} == runs[name].keys()
+        for title, stored in runs[name].items():
+            if title.endswith("loss"):
+                assert cells[title] == f"{stored:.3f}"
+                continue
+            own, base = (100.0 * np.array(list(x), int) for x in (stored, runs["base"][title]))
+            if name == "base":
+                assert cells[title] == f"{base.mean():.1f}"
+            else:
+                assert_shows(cells[title], own - base, np.ones(len(base)))
+
+
+def test_the_plain_control_trains_a_model_that_loads(tiny_bert, tmp_path):
+    lines = [f"{text} <unk> {n} @-@ a" for n, text in enumerate(demo.general_text()[:50] * 80)]
+    (tmp_path / "sentences.txt").write_text("\n".join([" = Title = ", *lines]), "utf-8")
+    path = ROOT / "docs/bert-study/plain_control.py"
+    done = run_script(path, "sentences.txt", "out", tiny_bert, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    batch = AutoTokenizer.from_pretrained(tiny_bert)(lines[0], return_tensors="pt")
+    before, after = (
+        AutoModelForMaskedLM.from_pretrained(folder)(**batch, labels=batch["input_ids"]).loss
+        for folder in (tiny_bert, tmp_path / "out")
+    )
+    assert after < before
 
 
 def development_labels(shared, task, column):
