@@ -51,7 +51,7 @@ def tabulate(records: Records) -> tuple[dict[str, Column], dict[str, float], set
 
 def _jackknife_scores(record: dict[str, Any]) -> dict[str, np.ndarray]:
     """For each column of a task, return its scores with one part of the questions left out."""
-    columns = {}
+    columns: dict[str, np.ndarray] = {}
     for name in filter(record.get, ("glue", "superglue")):
         tasks = record[name].get("jackknife", {})
         columns |= {f"{TITLES[name]} {task}": np.array(row) for task, row in tasks.items()}
