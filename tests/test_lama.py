@@ -1,5 +1,7 @@
+import json
+
 import pytest
-from support import make_wordpiece, results, write_rows
+from support import file_bytes, make_wordpiece, results, write_rows
 from transformers import AutoTokenizer, pipeline
 
 from bert_forgetting import lama
@@ -58,6 +60,23 @@ def test_own_answers_are_ranked_among_those_of_the_whole_relation(tiny_bert, tmp
         lama.main([*command, *sample.split()])
         scores.add(results(tmp_path / str(seed))["relations"]["P1"])
     assert 0 in scores
+
+
+@pytest.mark.parametrize("stored_format", [1, 2])
+def test_a_run_from_before_own_answers_opens_as_one_without(tiny_bert, tmp_path, stored_format):
+    write_rows(tmp_path / "relations.jsonl", RELATIONS[:1])
+    write_rows(tmp_path / "P1.jsonl", facts(("a cow", "dog")))
+    out = tmp_path / "run"
+    command = f"--model {tiny_bert} --data {tmp_path} --out {out}".split()
+    lama.main(command)
+    config = json.loads((out / "config.json").read_bytes()) | {"format": stored_format}
+    del config["own_answers"]
+    (out / "config.json").write_text(json.dumps(config))
+    stored = file_bytes(out)
+    lama.main(command)
+    assert file_bytes(out) == stored
+    with pytest.raises(InputError, match="--own-answers is False there"):
+        lama.main([*command, "--own-answers"])
 
 
 def test_a_mask_in_a_subject_stays_text(tmp_path):

@@ -68,6 +68,8 @@ _FORMAT_1: dict[str, Flags] = {
         "demo": False,
     },
 }
+# The flags that a run of either format may lack, by method.
+_NEWEST: dict[str, Flags] = {"lama": {"own_answers": False}}
 
 
 def upgrade(config: Flags, folder: Path) -> Flags:
@@ -75,6 +77,7 @@ def upgrade(config: Flags, folder: Path) -> Flags:
     if config["format"] not in (1, FORMAT):
         found = f"{folder} has format {config['format']}, and this version reads up to {FORMAT}"
         raise InputError(f"{found}; upgrade, or use another folder")
+    config = _NEWEST.get(config["method"], {}) | config
     if config["format"] == FORMAT:
         return config
     study = "continual" if "max_answer_tokens" in config else "bert"
