@@ -4,7 +4,7 @@ In items.npz, `<model>/<step>/<measure>` was scored during training and `<model>
 it, on a larger sample. `weights/curve/<measure>` and `weights/end/<probe>` weigh those items.
 A model that ran in float32 has the base model's float32 scores in `<model>/base/<probe>`.
 `mlm/pass-<n>/<measure>` is the float32 `mlm` after n passes. glue.npz has the development-set
-predictions of `mlm` and `mlm_ilora` after fine-tuning. control.jsonl has a digit for each fact,
+predictions of each model after fine-tuning. control.jsonl has a digit for each fact,
 which is 1 if the run got it right.
 """
 
@@ -168,3 +168,22 @@ def test_the_fine_tuned_scores_follow_from_the_committed_predictions(shared):
         assert list(rows[model].values()) == cells
     [lead] = re.findall(r"leads\s+`mlm`\s+by\s+(\S+ ± [\d.]*\d)", PAGE)
     assert_shows(lead, is_right["mlm_ilora"] - is_right["mlm"], np.ones(len(is_paraphrase)))
+
+
+def test_the_cola_table_follows_from_the_committed_predictions(shared):
+    lines = (shared / "data/glue/CoLA/dev.tsv").read_text("utf-8").strip().split("\n")
+    labels = np.array([int(line.split("\t")[1]) for line in lines])
+    predictions = np.load(ROOT / "docs/bert-study/glue.npz")
+    draws = np.random.default_rng(0).integers(len(labels), size=(1000, len(labels)))
+
+    def matthews(model, rows=slice(None)):  # for two classes, it is Pearson's correlation
+        return 100 * np.corrcoef(labels[rows], predictions[f"{model}/CoLA"][rows])[0, 1]
+
+    for name, row in rows_of("on CoLA").items():
+        model, (score, change) = name.removesuffix(" model"), row.values()
+        assert score == f"{matthews(model):.1f}"
+        if model != "base":
+            mean, interval = map(float, change.replace("−", "-").split("±"))
+            gaps = [matthews(model, rows) - matthews("base", rows) for rows in draws]
+            assert mean == pytest.approx(matthews(model) - matthews("base"), abs=0.051)
+            assert interval == pytest.approx(1.96 * np.std(gaps), rel=0.15)
