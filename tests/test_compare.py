@@ -7,9 +7,10 @@ from scipy import stats
 
 import eval
 from analysis import compare
-from analysis.common import intervals, runs, style
+from analysis.common import runs, style
 from data_prep import InputError
 from ilora_core.run.storage import write_json, write_text
+from ilora_core.scoring.seeds import t_quantile
 
 
 @pytest.fixture
@@ -68,7 +69,7 @@ def compared(out, made, *flags):
 
 @pytest.mark.parametrize("degrees", [1, 2, 4, 29, 300])
 def test_the_t_quantile_is_scipys(degrees):
-    assert intervals.t_quantile(degrees) == pytest.approx(stats.t.ppf(0.975, degrees), rel=1e-6)
+    assert t_quantile(degrees) == pytest.approx(stats.t.ppf(0.975, degrees), rel=1e-6)
 
 
 def test_intervals_and_paired_differences_are_scipys(made_up, tmp_path):

@@ -80,6 +80,20 @@ def fine_tuned(predictions, labels):
     return [{"held_out": {}, "glue": results | {"overall": finetune.overall(scores)}}]
 
 
+def test_the_interval_of_a_fine_tuned_difference_also_covers_the_seeds():
+    random = np.random.default_rng(0)
+    labels = random.integers(2, size=200)
+    mistakes = random.random((2, 3, 200)) < np.array([[0.2, 0.2, 0.2], [0.1, 0.3, 0.5]])[..., None]
+    records = {
+        model: [fine_tuned({"RTE": list(labels ^ row)}, {"RTE": list(labels)})[0] for row in seeds]
+        for model, seeds in zip(("base", "mlm"), mistakes, strict=True)
+    }
+    gaps = 100.0 * mistakes[0] - 100 * mistakes[1]  # by seed and question
+    low, high = stats.ttest_1samp(gaps.mean(1), 0).confidence_interval()
+    expected = [gaps.mean(), np.hypot((high - low) / 2, 1.96 * stats.sem(gaps.mean(0)))]
+    assert tables.task_changes(records)["mlm − base"]["GLUE RTE"] == pytest.approx(expected, 1e-5)
+
+
 def test_fine_tuned_differences_have_the_paired_t_tests_interval_or_the_bootstraps():
     random = np.random.default_rng(0)
     labels = {"RTE": random.integers(2, size=200), "CoLA": random.integers(2, size=1000)}

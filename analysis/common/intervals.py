@@ -10,13 +10,14 @@ import json
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import NamedTuple, TypedDict
 
 import numpy as np
 
 from data_prep import InputError
 from ilora_core.run.finished import Finished
+from ilora_core.scoring.seeds import t_interval
 
 
 class Estimate(TypedDict):
@@ -43,20 +44,9 @@ class Term(NamedTuple):
         return self.run.folder / "predictions" / f"{stage}-{self.task}.jsonl"
 
 
-def t_quantile(degrees: int) -> float:
-    """Return the 97.5% point of Student's t distribution, by numerical integration.
-
-    With ν degrees of freedom and t = √ν·tan(x), the density of x is proportional to cos(x)^(ν − 1).
-    """
-    edges = np.linspace(0, math.pi / 2, 20_001)
-    mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (degrees - 1))
-    return math.sqrt(degrees) * math.tan(np.interp(0.95, mass / mass[-1], edges[1:]))
-
-
 def estimate(values: Iterable[float | None]) -> Estimate:
     known = [value for value in values if value is not None]
-    n = len(known)
-    interval = t_quantile(n - 1) * stdev(known) / math.sqrt(n) if n > 1 else None
+    interval = t_interval(known) if len(known) > 1 else None
     return {"mean": fmean(known) if known else None, "interval": interval, "values": known}
 
 

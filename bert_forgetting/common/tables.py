@@ -1,5 +1,6 @@
 """Write a study's results as text: the scores, the paired changes, the ranking and a summary."""
 
+import math
 from statistics import fmean, stdev
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from bert_forgetting.common.comparison import PROBES, Changes, Comparison
 from ilora_core.cli import table_lines
+from ilora_core.scoring.seeds import t_interval
 
 TITLES = {
     "glue": "GLUE",
@@ -64,7 +66,8 @@ def _jackknife_scores(record: dict[str, Any]) -> dict[str, np.ndarray]:
 def task_changes(records: Records) -> dict[str, Changes]:
     """Compare each model's fine-tuned scores with the base model's, and with those of mlm.
 
-    Both models answer the same questions, so the interval is that of a paired difference.
+    Both models answer the same questions with the same seeds, so the differences are paired. The
+    interval over the questions and that over the seeds add up as the root of their squares' sum.
     """
     columns = tabulate(records)[0]
     parts = {model: [_jackknife_scores(r) for r in seeds] for model, seeds in records.items()}
@@ -77,7 +80,9 @@ def task_changes(records: Records) -> dict[str, Changes]:
                 seeds = zip(parts[model], parts[other], strict=True)
                 gaps = np.mean([ours[heading] - theirs[heading] for ours, theirs in seeds], 0)
                 error = np.sqrt((len(gaps) - 1) * gaps.var())  # the jackknife's standard error
-                change = [fmean(column[model]) - fmean(column[other]), 1.96 * float(error)]
+                by_seed = np.subtract(column[model], column[other]).tolist()
+                over_seeds = t_interval(by_seed) if len(by_seed) > 1 else 0
+                change = [fmean(by_seed), math.hypot(1.96 * error, over_seeds)]
                 found.setdefault(f"{model} − {other}", {})[heading] = change
     return found
 
@@ -154,7 +159,7 @@ def tasks_markdown(by_pair: dict[str, Changes]) -> str:
     headings = list(dict.fromkeys(heading for row in by_pair.values() for heading in row))
     rows = [["models", *headings]]
     rows += [[pair, *(_change(row, name) for name in headings)] for pair, row in by_pair.items()]
-    note = "± gives the 95% interval over the choice of questions. It leaves out the seeds' luck."
+    note = "± gives the 95% interval over the choice of questions and, if there are several, seeds."
     lines = ["", "## Differences after fine-tuning", "", *table_lines(rows, markdown=True)]
     return "\n".join([*lines, "", note, ""])
 
