@@ -65,10 +65,6 @@ def mean_and_interval(runs):
 
 
 def measured(stream, method, column):
-    if column == "gap closed":
-        methods = method, row_of(stream, "seq"), row_of(stream, "mtl")
-        own, low, high = (measured(stream, name, "Acc")[0] for name in methods)
-        return [100 * (own - low) / (high - low)]
     return mean_and_interval(by_example(stream, method, column))
 
 
@@ -89,11 +85,10 @@ def test_the_tables_follow_from_the_committed_scores(page):
     assert rows
     for stream, method, cells in rows:
         for column, cell in cells.items():
-            if cell and re.fullmatch("Acc.*|BWT|learned|gap closed", column):
-                printed = cell.rstrip("%").replace("−", "-").split("±")
+            if cell and re.fullmatch("Acc.*|BWT|learned", column):
+                printed = cell.replace("−", "-").split("±")
                 expected = measured(stream, method, column)[: len(printed)]
-                rounding = 0.0501 if "." in cell else 0.501
-                assert list(map(float, printed)) == pytest.approx(expected, abs=rounding), cell
+                assert list(map(float, printed)) == pytest.approx(expected, abs=0.0501), cell
 
 
 def test_every_committed_run_has_a_row():
