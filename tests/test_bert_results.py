@@ -89,7 +89,7 @@ def test_the_ranking_follows_from_the_committed_items():
         for model in MODELS - {"control"}
     }
     common = max(min(curve) for curve in losses.values())
-    assert rows.keys() == losses.keys() and f"caption loss of {common:.3f}" in PAGE
+    assert rows.keys() == losses.keys() and f"caption loss of about {common:.3f}" in PAGE
     for model, row in rows.items():
         steps, curve = steps_of(model), losses[model]
         i = next(i for i, loss in enumerate(curve) if loss <= common)
