@@ -67,7 +67,7 @@ def task_changes(records: Records) -> dict[str, Changes]:
     """Compare each model's fine-tuned scores with the base model's, and with those of mlm.
 
     Both models answer the same questions with the same seeds, so the differences are paired. The
-    interval over the questions and that over the seeds add up as the root of their squares' sum.
+    interval is √(a² + b²), where a is the interval over the questions and b that over the seeds.
     """
     columns = tabulate(records)[0]
     parts = {model: [_jackknife_scores(r) for r in seeds] for model, seeds in records.items()}
@@ -159,7 +159,7 @@ def tasks_markdown(by_pair: dict[str, Changes]) -> str:
     headings = list(dict.fromkeys(heading for row in by_pair.values() for heading in row))
     rows = [["models", *headings]]
     rows += [[pair, *(_change(row, name) for name in headings)] for pair, row in by_pair.items()]
-    note = "± gives the 95% interval over the choice of questions and, if there are several, seeds."
+    note = "± gives the 95% interval over the questions, and over the seeds if there are several."
     lines = ["", "## Differences after fine-tuning", "", *table_lines(rows, markdown=True)]
     return "\n".join([*lines, "", note, ""])
 
