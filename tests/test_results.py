@@ -10,7 +10,7 @@ from scipy import stats
 from support import ROOT, SCRIPTS, script
 
 SCORES = ROOT / "docs/results"
-STREAMS = {"4 tasks": "olora", "15 tasks": "olora-long", "titles": "titles"}
+STREAMS = {"8 tasks": "paper", "4 tasks": "olora", "15 tasks": "olora-long", "titles": "titles"}
 
 
 def stored(name):
@@ -28,9 +28,12 @@ def row_of(stream, name):
 
 
 def scores(run, when):
-    """A task has a digit for each example, 1 if it was right. Titles have only the task's score."""
+    """A task has a digit for each example, 1 if it was right, or a list of the examples' scores.
+
+    Titles have only the task's score.
+    """
     return {
-        task: 100.0 * np.array(list(value), int) if isinstance(value, str) else np.array([value])
+        task: 100.0 * np.array(list(value), int) if isinstance(value, str) else np.ravel(value)
         for task, value in run[when].items()
     }
 
@@ -89,6 +92,55 @@ def test_the_tables_follow_from_the_committed_scores(page):
                 printed = cell.replace("−", "-").split("±")
                 expected = measured(stream, method, column)[: len(printed)]
                 assert list(map(float, printed)) == pytest.approx(expected, abs=0.0501), cell
+
+
+def table_of(first_column):
+    text = (ROOT / "docs/results.md").read_text("utf-8")
+    [table] = re.findall(rf"^\| {first_column} \|.*\n(?:\|.*\n)+", text, re.MULTILINE)
+    (_, *columns), _, *body = (
+        [cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()
+    )
+    return {column: [float(row[n]) for row in body] for n, column in enumerate(columns, 1)}
+
+
+def trained_on_the_papers_tasks():
+    methods = dict.fromkeys(run["run"] for run in stored("paper") if run["run"] != "zero_shot")
+    return {method: runs_of("8 tasks", method) for method in methods}
+
+
+def mean_by_stage(runs_values):
+    """The mean over the runs at each stage where the task was scored."""
+    return np.mean([[x for x in values if x is not None] for values in runs_values], axis=0)
+
+
+def test_the_table_of_letters_follows_from_the_committed_scores():
+    methods = trained_on_the_papers_tasks()
+    every_run = [run for runs in methods.values() for run in runs]
+    for task, printed in table_of("multiple choice, in percent").items():
+        j = list(every_run[0]["final"]).index(task)
+        score, valid = {}, {}
+        for method, runs in methods.items():
+            score[method] = mean_by_stage([row[j] for row in run["R"]] for run in runs)
+            formats = [run["answer_formats"][task] for run in runs]
+            valid[method] = mean_by_stage(own["valid_by_stage"] for own in formats)
+        letters = [run["letters"][task] for run in every_run]
+        expected = [
+            formats[0]["commonest"],
+            max(map(max, score.values())),
+            np.mean([100 * max(map(said.count, said)) / len(said) for said in letters]),
+            min(valid["seq"]),
+            min(min(shares) for method, shares in valid.items() if method != "seq"),
+            min(shares[-1] for shares in valid.values()),
+        ]
+        assert printed == pytest.approx(expected, abs=0.501), task
+
+
+def test_the_papers_tasks_ran_on_three_seeds_and_their_matrices_fit_the_examples():
+    for runs in trained_on_the_papers_tasks().values():
+        assert [run["seed"] for run in runs] == [0, 1, 2]
+        for run in runs:
+            final = [x.mean() for x in scores(run, "final").values()]
+            assert run["R"][-1] == pytest.approx(final, abs=0.002)
 
 
 def test_every_committed_run_has_a_row():
