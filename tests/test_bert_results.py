@@ -3,9 +3,9 @@
 In items.npz, `<model>/<step>/<measure>` was scored during training and `<model>/end/<probe>` after
 it, on a larger sample. `weights/curve/<measure>` and `weights/end/<probe>` weigh those items.
 A model that ran in float32 has the base model's float32 scores in `<model>/base/<probe>`.
-`mlm/pass-<n>/<measure>` is the float32 `mlm` after n passes. glue.npz has the development-set
-predictions of each model after fine-tuning. control.jsonl has a digit for each fact,
-which is 1 if the run got it right.
+`mlm/pass-<n>/<measure>` is the float32 `mlm` after n passes. In thesis.npz, `<model>/<task>/<seed>`
+has the development-set predictions after fine-tuning, and `<model>/lama` the facts before it.
+control.jsonl has a digit for each fact, which is 1 if the run got it right.
 """
 
 import json
@@ -28,10 +28,13 @@ MEASURES = {
     "BLiMP": "blimp",
 }
 MODELS = {key.split("/")[0] for key in ITEMS} - {"base", "weights"}
+PREDICTIONS = np.load(ROOT / "docs/bert-study/thesis.npz")
+FINE_TUNED = {"base": "base model", "mlm": "mlm", "control": "control", "mlm_ilora": "mlm_ilora"}
+TASKS = ["CoLA", "MRPC", "RTE", "CB", "COPA", "WiC"]
 
 
-def rows_of(first_column):
-    [table] = re.findall(rf"^\| {first_column} \|.*\n(?:\|.*\n)+", PAGE, re.MULTILINE)
+def rows_of(first_column, page=PAGE):
+    [table] = re.findall(rf"^\| {first_column} \|.*\n(?:\|.*\n)+", page, re.MULTILINE)
     header, _, *body = (
         [cell.strip(" `") for cell in line.split("|")[1:-1]] for line in table.splitlines()
     )
@@ -143,47 +146,87 @@ def test_the_plain_control_trains_a_model_that_loads(tiny_bert, tmp_path):
     assert after < before
 
 
-def development_labels(shared, task, column):
-    rows = (shared / "data/glue" / task / "dev.tsv").read_text("utf-8").strip().split("\n")[1:]
-    return np.array([float(row.split("\t")[column]) for row in rows])
+def development_labels(shared, task):
+    """Read the labels without the project's readers, and number them as the predictions are."""
+    if task in ("CB", "COPA", "WiC"):
+        lines = (shared / "data/superglue" / task / "val.jsonl").read_text("utf-8").splitlines()
+        labels = [json.loads(line)["label"] for line in lines]
+    else:
+        lines = (shared / "data/glue" / task / "dev.tsv").read_text("utf-8").strip().split("\n")
+        first_row, column = {"CoLA": (0, 1), "MRPC": (1, 0), "RTE": (1, -1)}[task]
+        labels = [line.split("\t")[column] for line in lines[first_row:]]
+    numbers = {"entailment": 0, "not_entailment": 1, "contradiction": 1, "neutral": 2}
+    return np.array([int(numbers.get(label, label)) for label in labels])
 
 
-def mean_ranks(values):
-    ordered = np.sort(values)
-    return (ordered.searchsorted(values, "left") + ordered.searchsorted(values, "right")) / 2
+def task_score(task, labels, said):
+    def f1(label):
+        both = np.sum((labels == label) & (said == label))
+        return 2 * both / max(np.sum(labels == label) + np.sum(said == label), 1)
+
+    if task == "CoLA":  # for two classes, Matthews' correlation is Pearson's
+        return 100 * np.corrcoef(labels, said)[0, 1] if len(set(said)) > 1 else 0
+    metrics = [np.mean(labels == said)]
+    if task == "MRPC":
+        metrics.append(f1(1))
+    if task == "CB":
+        metrics.append(np.mean([f1(label) for label in range(3)]))
+    return 100 * np.mean(metrics)
 
 
-def test_the_fine_tuned_scores_follow_from_the_committed_predictions(shared):
-    rows, predictions = rows_of("fine-tuned"), np.load(ROOT / "docs/bert-study/glue.npz")
-    is_paraphrase = development_labels(shared, "MRPC", 0)
-    similarity = development_labels(shared, "STS-B", -1)
-    is_right = {}
-    for model in ("mlm", "mlm_ilora"):
-        said, rated = predictions[f"{model}/MRPC"], predictions[f"{model}/STS-B"]
-        is_right[model] = (said == is_paraphrase) * 100.0
-        f1 = 200 * (said @ is_paraphrase) / (said.sum() + is_paraphrase.sum())
-        pearson = 100 * np.corrcoef(rated, similarity)[0, 1]
-        spearman = 100 * np.corrcoef(mean_ranks(rated), mean_ranks(similarity))[0, 1]
-        cells = [f"{f1:.1f}, {is_right[model].mean():.1f}", f"{pearson:.1f}, {spearman:.1f}"]
-        assert list(rows[model].values()) == cells
-    [lead] = re.findall(r"leads\s+`mlm`\s+by\s+(\S+ ± [\d.]*\d)", PAGE)
-    assert_shows(lead, is_right["mlm_ilora"] - is_right["mlm"], np.ones(len(is_paraphrase)))
+@pytest.mark.parametrize("task", TASKS)
+def test_the_fine_tuned_scores_follow_from_the_committed_predictions(shared, task):
+    rows, labels = rows_of("fine-tuned"), development_labels(shared, task)
+    for model, name in FINE_TUNED.items():
+        score = task_score(task, labels, PREDICTIONS[f"{model}/{task}/0"])
+        assert rows[name][task] == f"{score:.1f}"
+    guesses = [task_score(task, labels, np.full_like(labels, label)) for label in set(labels)]
+    assert rows["commonest label"][task] in [f"{score:.1f}" for score in guesses]
+    assert rows_of("task")[task]["scored on"] == f"{len(labels):,}"
 
 
-def test_the_cola_table_follows_from_the_committed_predictions(shared):
-    lines = (shared / "data/glue/CoLA/dev.tsv").read_text("utf-8").strip().split("\n")
-    labels = np.array([int(line.split("\t")[1]) for line in lines])
-    predictions = np.load(ROOT / "docs/bert-study/glue.npz")
+def measured_differences():
+    """Each row of the table but the last, which is the thesis's, with its two models."""
+    *rows, _ = rows_of("difference").items()
+    assert len(rows) == 5
+    return [(name.replace("`", "").split(" − "), row) for name, row in rows]
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_the_paired_differences_agree_with_a_bootstrap(shared, task):
+    labels = development_labels(shared, task)
     draws = np.random.default_rng(0).integers(len(labels), size=(1000, len(labels)))
+    for models, row in measured_differences():
+        ours, theirs = (PREDICTIONS[f"{model}/{task}/0"] for model in models)
+        whole, *drawn = (
+            task_score(task, labels[kept], ours[kept])
+            - task_score(task, labels[kept], theirs[kept])
+            for kept in (slice(None), *draws)
+        )
+        mean, interval = map(float, row[task].replace("−", "-").split("±"))
+        assert mean == pytest.approx(whole, abs=0.051)
+        assert interval == pytest.approx(1.96 * np.std(drawn), rel=0.15)
 
-    def matthews(model, rows=slice(None)):  # for two classes, it is Pearson's correlation
-        return 100 * np.corrcoef(labels[rows], predictions[f"{model}/CoLA"][rows])[0, 1]
 
-    for name, row in rows_of("on CoLA").items():
-        model, (score, change) = name.removesuffix(" model"), row.values()
-        assert score == f"{matthews(model):.1f}"
-        if model != "base":
-            mean, interval = map(float, change.replace("−", "-").split("±"))
-            gaps = [matthews(model, rows) - matthews("base", rows) for rows in draws]
-            assert mean == pytest.approx(matthews(model) - matthews("base"), abs=0.051)
-            assert interval == pytest.approx(1.96 * np.std(gaps), rel=0.15)
+def test_the_facts_beside_the_tasks_follow_from_the_committed_items():
+    weights = PREDICTIONS["weights/lama"]
+    for model, name in FINE_TUNED.items():
+        score = np.average(PREDICTIONS[f"{model}/lama"], weights=weights)
+        assert rows_of("fine-tuned")[name]["LAMA"] == f"{score:.1f}"
+    for models, row in measured_differences():
+        ours, theirs = (PREDICTIONS[f"{model}/lama"] for model in models)
+        assert_shows(row["LAMA"], ours - theirs, weights)
+
+
+def test_the_further_seeds_follow_from_the_committed_predictions(shared):
+    labels = development_labels(shared, "CoLA")
+    for model, name in FINE_TUNED.items():
+        scores = [task_score("CoLA", labels, PREDICTIONS[f"{model}/CoLA/{n}"]) for n in range(3)]
+        assert list(rows_of("on CoLA")[name].values()) == [f"{score:.1f}" for score in scores]
+
+
+def test_the_readme_repeats_the_pages_scores():
+    short = rows_of("BERT, in one run", (ROOT / "README.md").read_text("utf-8"))
+    for name, row in zip(FINE_TUNED.values(), short.values(), strict=True):
+        whole = rows_of("fine-tuned")[name]
+        assert list(row.values()) == [whole[task] for task in ("CoLA", "MRPC", "LAMA")]
