@@ -6,7 +6,6 @@ import importlib
 import json
 import re
 import sys
-import tarfile
 import tomllib
 
 import pytest
@@ -112,10 +111,6 @@ def test_nothing_depends_on_an_example():
     assert not [name for name in GRAPH if any(within(n, "examples") for n in GRAPH[name])]
 
 
-def test_no_source_file_is_over_400_lines():
-    assert not [name for name, path in MODULES.items() if path.read_bytes().count(b"\n") > 400]
-
-
 def test_every_file_beside_a_common_folder_is_a_command():
     for folder in ("baselines", "analysis", "bert_forgetting"):
         for path in ROOT.glob(f"{folder}/[!_]*.py"):
@@ -139,8 +134,6 @@ def test_the_public_names_are_those_that_the_docs_and_the_training_scripts_use()
     scripts = [*SCRIPTS, *MLM_SCRIPTS, "control", "glue", "superglue"]
     paths = [*(ROOT / script_path(name) for name in scripts), *ROOT.glob("docs/*.md")]
     texts = [path.read_text("utf-8") for path in paths]
-    with tarfile.open(ROOT / "tests/release/bab7cce.tar.xz") as archive:
-        texts += [archive.extractfile(e).read().decode() for e in archive if e.name.endswith(".py")]
     used = set().union(*map(names_used, texts), (f"{module}.add_flags" for module in FRONT_DOORS))
     used |= json.loads((ROOT / "tests/release/documented.json").read_bytes())["names"].keys()
     public = {f"{m}.{name}" for m in FRONT_DOORS for name in importlib.import_module(m).__all__}

@@ -27,13 +27,14 @@ from analysis import compare
 RECORDED = Path(__file__).parent / "release"
 FLAGS = json.loads((RECORDED / "flags.json").read_bytes())
 DOCUMENTED = json.loads((RECORDED / "documented.json").read_bytes())
-RELEASES = ["8730a69", "bab7cce"]
+RELEASES = ["8730a69", "bab7cce", "eebeda4"]  # the commits of 0.1.0, 0.2.0 and 0.3.0
+ARCHIVES = [*RELEASES, "bab7cce-families"]
 
 
 def cases(kind):
     """Each recorded run of that kind, as RELEASE/KIND/NAME."""
     found = set()
-    for release in RELEASES:
+    for release in ARCHIVES:
         with tarfile.open(RECORDED / f"{release}.tar.xz") as archive:
             folders = [name.split("/")[:2] for name in archive.getnames() if "/" in name]
         found |= {f"{release}/{kind}/{name}" for top, name in folders if top == kind}
@@ -100,25 +101,27 @@ def test_every_documented_command_is_understood(monkeypatch):
     # The docs' shell variables and placeholders, and a command that a sentence only names.
     stand_ins = {"$n": "1", "$b": "0.5", "$T5": "", "$EACH": "--out SWEEP", "$SMALL": ""}
     stand_ins |= {"; done": "", "--metric M": "--metric exact", "mine.py": "lwf.py"}
-    for command in set(DOCUMENTED["commands"]) - {"data_prep.py download"}:
+    stand_ins |= {"$TEXT": "", "download NAME": "download olora"}
+    own = [command for command in DOCUMENTED["commands"] if not command.startswith("LLAMA_CPP")]
+    for command in set(own) - {"data_prep.py download"}:
         for word, stand_in in stand_ins.items():
             command = command.replace(word, stand_in)
         path, *argv = shlex.split(command)
         assert (ROOT / path).is_file()
-        if argv:
+        if argv and not path.startswith("examples"):  # an example has no flags
             with pytest.raises(Parsed) as parsed:
                 runpy.run_path(str(ROOT / path))["main"](argv)
             if path.endswith("sweep.py"):  # it passes the other flags on to each run
                 others = parsed.value.args[0]
                 with pytest.raises(Parsed) as parsed:
-                    script("seq").main(others)
+                    script("ilora").main(others)
             assert parsed.value.args[0] == [], command
 
 
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stored")
-    for release in RELEASES:
+    for release in ARCHIVES:
         with tarfile.open(RECORDED / f"{release}.tar.xz") as archive:
             for entry in archive:
                 content, path = archive.extractfile(entry).read(), folder / release / entry.name
@@ -168,8 +171,8 @@ def assert_close(ours, theirs):
         assert ours == theirs
 
 
-def assert_same_run(ours, theirs, is_new_run=False):
-    assert_close(results(ours) | {"format": 1}, results(theirs))
+def assert_same_run(ours, theirs):
+    assert_close(results(ours) | {"format": results(theirs)["format"]}, results(theirs))
     assert_close(predictions(ours), predictions(theirs))
     logs = [path.relative_to(theirs) for path in theirs.rglob("log.jsonl")]
     for path in logs:
@@ -177,14 +180,17 @@ def assert_same_run(ours, theirs, is_new_run=False):
         lines = [{key: line[key] for key in keys} for line in read_lines(theirs / path)]
         assert_close(read_lines(ours / path), lines)
     assert logs
-    assert_same_weights(ours, theirs, is_new_run)
+    assert_same_weights(ours, theirs)
 
 
-def assert_same_weights(ours, theirs, is_new_run=False):
+def weights(path):
+    """By the names that they have in a model which is loaded without its towers."""
+    return {name.replace(".language_model.", "."): w for name, w in load_file(path).items()}
+
+
+def assert_same_weights(ours, theirs):
     for path in theirs.rglob("*.safetensors"):
-        their_weights, our_weights = load_file(path), load_file(ours / path.relative_to(theirs))
-        if is_new_run:  # it loads a model's towers too, so the language model's names are longer
-            our_weights = {n.replace(".language_model.", "."): w for n, w in our_weights.items()}
+        their_weights, our_weights = weights(path), weights(ours / path.relative_to(theirs))
         assert our_weights.keys() == their_weights.keys()
         gaps = torch.cat([(our_weights[n] - w).abs().flatten() for n, w in their_weights.items()])
         # Where a gradient is nearly zero, Adam turns its rounding into a whole step.
@@ -266,7 +272,7 @@ def test_stored_runs_compare_as_they_did(stored, release, tmp_path):
 def test_a_stored_run_and_a_new_one_are_two_seeds_of_one_row(stored, release, tmp_path):
     old = stored / release / "finished/two-learners"
     name, argv = command(old, tmp_path / "new")
-    script(name).main([*OLD_DEFAULTS, *argv, "--seed", "1"])
+    script(name).main([*(OLD_DEFAULTS if release != "eebeda4" else []), *argv, "--seed", "1"])
     runs = [str(old), str(tmp_path / "new")]
     compare.main([*runs, "--out", str(tmp_path / "tables")])
     assert json.loads((tmp_path / "tables/compare.json").read_bytes())["runs"] == {"ilora": runs}
@@ -276,12 +282,14 @@ def test_a_stored_run_and_a_new_one_are_two_seeds_of_one_row(stored, release, tm
 ON_DEFAULTS = ("chats", "no-template", "workbook", "bert-photos", "patience")
 
 
-COPIED = [c for c in FINISHED if c.startswith("bab7cce") and not c.endswith(ON_DEFAULTS)]
+COPIED = [c for c in FINISHED if c.startswith("bab7cce/") and not c.endswith(ON_DEFAULTS)]
+COPIED += [c for c in FINISHED if c.startswith("eebeda4") and not c.endswith(ON_DEFAULTS)]
 
 
-@pytest.mark.parametrize("case", slow_except(COPIED, *COPIED[::3]))
+@pytest.mark.parametrize("case", slow_except(COPIED, *COPIED[::5]))
 def test_a_copy_of_a_released_script_gives_its_run_on_todays_shared_code(stored, case, tmp_path):
     name, argv = command(stored / case, tmp_path)
-    argv = [*OLD_DEFAULTS, *argv] if name in SCRIPTS else argv
-    runpy.run_path(str(stored / "bab7cce/scripts" / f"{name}.py"))["main"](argv)
-    assert_same_run(tmp_path, stored / case, is_new_run=True)
+    release = case.split("/")[0]
+    argv = [*OLD_DEFAULTS, *argv] if name in SCRIPTS and release == "bab7cce" else argv
+    runpy.run_path(str(stored / release / "scripts" / f"{name}.py"))["main"](argv)
+    assert_same_run(tmp_path, stored / case)

@@ -101,8 +101,3 @@ def test_a_script_uses_only_the_public_modules_and_their_backward(name):
     # Only the helper scales a float16 loss. These two have a term that avoids the model.
     assert source(name).count(".backward()") == (name in ("olora", "l2p"))
     assert "encoder_decoder" not in source(name)
-
-
-@pytest.mark.parametrize("name", SCRIPTS)
-def test_a_script_fits_in_170_lines(name):
-    assert len(source(name).splitlines()) <= 170

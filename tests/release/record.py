@@ -1,9 +1,9 @@
 """Record what a release offers and stores, for test_release.py.
 
-    git worktree add ../release bab7cce
-    PYTHONPATH=../release:../release/tests python tests/release/record.py bab7cce
+    git worktree add ../release eebeda4
+    PYTHONPATH=../release:../release/tests python tests/release/record.py eebeda4
 
-flags.json lists the release's flags, and documented.json the commands and names in its docs.
+flags.json lists the release's flags, and documented.json gains the commands and names in its docs.
 COMMIT.tar.xz holds its training scripts, tiny models, their data, and what it made of each command
 in commands.json:
 
@@ -13,7 +13,8 @@ in commands.json:
     exported/NAME    the weights that export.py wrote
 
 Paths inside start with /stored, which the tests replace by the folder that they unpack into.
-8730a69.tar.xz has the same layout without the exports, and fewer commands.
+The earlier releases' archives have the same layout, and fewer commands. CHANGELOG.md gives each
+commit's version.
 """
 
 import contextlib
@@ -46,6 +47,7 @@ CAUSAL = (
     f"--model /stored/llama --data /stored/data --tasks copy:edit count:edit {STEPS}"
     " --max-answer-tokens 8 --lr 0.02"
 )
+OWN = f"{STEPS} --chat-template --own-samples 6 --epochs 2 --max-answer-tokens 8 --lr 0.02"
 MASKED = (
     "--model /stored/bert --max-captions 22 --held-out 9 --batch-size 7 --lr 0.002"
     " --checkpoint-every 2"
@@ -70,6 +72,10 @@ COMMANDS = {
     "chats": f"ilora --model /stored/chat --chat-template --data /stored/chats.jsonl {STEPS}",
     "no-template": f"er --model /stored/chat --data /stored/questions.jsonl {STEPS} --max-test 1",
     "workbook": f"seq --model /stored/llama --data /stored/shares.xlsx {STEPS} --max-test 1",
+    "one-file": f"ilora --model /stored/chat --data /stored/march.jsonl {OWN} --max-train 15",
+    "next-file": "ilora --continue-from /stored/finished/one-file --data /stored/april.jsonl",
+    "er-own-samples": f"er {CAUSAL} --own-samples 6",
+    "documents": f"ilora --model /stored/chat --data /stored/notes {OWN} --questions 0",
     "bert": f"mlm {MASKED}",
     "bert-adapters": f"mlm_adapters {MASKED}",
     "bert-ilora": f"mlm_ilora {MASKED} --steps 4 --eval-every 1",
@@ -78,16 +84,12 @@ COMMANDS = {
     " --batch-size 3 --epochs 1 --lr 0.002 --checkpoint-every 2",
 }
 EXPORTED = ["lora", "two-learners", "olora", "whole-model", "t5", "4-bits", "chats"]
+EXPORTED += ["next-file", "er-own-samples", "documents"]
 # Every other script has a finished run alone.
 USED = {command.split()[0] for command in COMMANDS.values()}
 FINISHED = {name: f"{name} {CAUSAL}" for name in SCRIPTS if name not in USED}
 FINISHED |= {name: f"{name} {MASKED}" for name in ["control", *MLM_SCRIPTS] if name not in USED}
 FINISHED["mlm_ewc"] += " --fisher-examples 4"
-SHOWN_WITHOUT_MODULE = [
-    "causal_lm.hidden_states", "causal_lm.input_moments", "causal_lm.learning_rate",
-    "causal_lm.micro_batches", "causal_lm.token_losses", "data_prep.answer_count",
-    "data_prep.bounded", "data_prep.draw_fraction", "data_prep.token_count",
-]  # fmt: skip
 
 
 def write_by_line(path, modules):
@@ -102,20 +104,20 @@ def write_by_line(path, modules):
 def record_interface():
     flags = {}
     for path in SOURCES:
-        if b"eval.launch(main)" in path.read_bytes() or path.name == "eval.py":
+        if b"eval.launch(main" in path.read_bytes() or path.name in ("eval.py", "data_prep.py"):
             dotted = ".".join(path.relative_to(ROOT).with_suffix("").parts)
             flags[dotted] = interface.flags(importlib.import_module(dotted).main)
-    flags["data_prep"] = interface.flags(importlib.import_module("data_tools.commands").main)
     write_by_line(HERE / "flags.json", flags)
 
     pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "examples/tutorial.ipynb"]
     text = "\n".join(page.read_text("utf-8") for page in pages).replace("\\\n", "")
     commands = re.findall(r"(?:python|torchrun)[^`|\n]*? ([\w/]+\.py[^`#|\n]*)", text)
-    qualified, names = re.findall(r"\b(?:data_prep|causal_lm|eval)\.(?!py|jsonl)\w+", text), {}
-    for name in sorted({*qualified, *SHOWN_WITHOUT_MODULE}):
+    earlier, names = json.loads((HERE / "documented.json").read_bytes()), {}
+    modules = [importlib.import_module(name) for name in support.FRONT_DOORS]
+    for name in sorted(f"{m.__name__}.{name}" for m in modules for name in m.__all__):
         value = pkgutil.resolve_name(name)
         names[name] = interface.arguments(value) if inspect.isfunction(value) else None
-    commands = sorted({" ".join(command.split()) for command in commands})
+    commands = sorted({*earlier["commands"], *(" ".join(c.split()) for c in commands)})
     documented = {"commands": commands, "names": names}
     (HERE / "documented.json").write_text(json.dumps(documented, indent=1) + "\n")
 
@@ -167,6 +169,12 @@ def make_data(folder):
     book.save(folder / "shares.xlsx")
     questions = [{"question": r["prompt"], "sentence": "a b", "label": r["answer"]} for r in rows]
     write_rows(folder / "questions.jsonl", questions)
+    rows = toy_rows("copy", 30)
+    write_rows(folder / "march.jsonl", rows[:20])
+    write_rows(folder / "april.jsonl", rows[12:])  # it repeats some of March's rows
+    write_rows(folder / "notes/test.jsonl", [{"question": "Who eats?", "answer": "a"}])
+    for n in range(9):
+        (folder / f"notes/page-{n}.md").write_text(f"# Page {n}\n\nThe dog eats {n} bones a day.\n")
     captions = [f"{n // 2}.jpg,{text}\n" for n, text in enumerate(support.demo.captions()[:40])]
     (folder / "photos.csv").write_text("photo,caption\n" + "".join(captions))
     (folder / "glue/SST-2").mkdir(parents=True)
