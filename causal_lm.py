@@ -8,7 +8,7 @@ Most of the code is in ilora_core/model/, and this module passes it on. Read it 
 
     targets.py     chooses the layers that get LoRA   lora_targets
     weights.py     makes θ and its gradient           flatten_trainable, weights_swapped
-    forward.py     runs the model on examples         answer_loss, answer_logits, hidden_states
+    forward.py     runs the model on examples         answer_loss, hidden_states, kl_divergence
     learners.py    holds the model that is scored     Learner
     saving.py      writes that model to a folder      save_adapter
     loading.py     loads the frozen model, in 32, 16 or 4 bits
@@ -17,8 +17,6 @@ Most of the code is in ilora_core/model/, and this module passes it on. Read it 
 Some methods also need these:
 
     pairs.py        keeps frozen LoRA matrices beside the ones that are trained
-    activations.py  runs the model outside a training step, for example to record a layer's inputs
-    divergence.py   computes the KL divergence between two models' predictions
     sampling.py     has the model write its own training examples
 
 You can skip the other files there. They only save time or memory.
@@ -27,11 +25,12 @@ You can skip the other files there. They only save time or memory.
 import argparse
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -40,29 +39,30 @@ from transformers import PreTrainedTokenizerBase
 if not find_spec("ilora_core"):
     raise SystemExit("error: ilora_core/ is missing; copy it beside this file, or install ilora")
 
+import data_prep
 import ilora_core.model.tokenizer
 from ilora_core.cli import InputError, bounded, choose, say
-from ilora_core.data.examples import Example, Task, system_prompt
+from ilora_core.data.examples import Example, Task, answer_count, draw, system_prompt
 from ilora_core.data.tokens import prompt_examples
 from ilora_core.model import defaults, learners
-from ilora_core.model.activations import (
-    basis_bytes,
-    in_float64,
-    input_moments,
-    map_examples,
-    moment_groups,
-    named_input_moments,
-)
+from ilora_core.model.adapters import check_repeatable
 from ilora_core.model.checks import is_trained_token
 from ilora_core.model.defaults import lora_rate
-from ilora_core.model.divergence import kl_divergence
 from ilora_core.model.forward import (
     answer_logits,
     answer_loss,
+    basis_bytes,
     hidden_states,
+    in_float64,
+    input_moments,
+    kl_divergence,
+    map_examples,
     mean_loss,
+    moment_groups,
+    named_input_moments,
     token_losses,
 )
+from ilora_core.model.inputs import Setup
 from ilora_core.model.learners import (
     AdapterPool,
     Predictor,
@@ -92,7 +92,6 @@ from ilora_core.model.saving import (
     save_prompt,
     save_task_adapters,
 )
-from ilora_core.model.setup import Setup
 from ilora_core.model.targets import lora_targets
 from ilora_core.model.weights import (
     Model,
@@ -105,22 +104,27 @@ from ilora_core.run.gradients import Backward, add_gradient, micro_batches
 from ilora_core.run.processes import default_dtype, device, gather, world_size
 
 __all__ = [
-    "AdapterPool", "Learner", "Model", "OWN_SAMPLES_HELP", "PromptPool", "TaskAdapters",
-    "add_earlier", "add_flags", "add_gradient", "all_pairs", "answer_logits", "answer_loss",
-    "backward_into", "basis_bytes", "flatten_trainable", "hidden_states", "in_float64",
-    "input_moments", "kl_divergence", "learning_rate", "load_base_model", "load_tokenizer",
-    "lora_layers", "lora_matrices", "lora_rate", "lora_targets", "make_trainable", "map_examples",
-    "mean_loss", "micro_batch_tokens", "micro_batches", "moment_groups", "named_input_moments",
-    "no_pairs", "own_samples", "prompt_examples", "prompt_features", "random_embeddings",
-    "reserve_memory", "samples_by_task", "save_adapter", "save_adapter_pool", "save_pairs",
-    "save_pool", "save_prompt", "save_task_adapters", "saved_samples", "token_losses",
-    "weights_swapped", "with_pool_prompts", "with_questions", "with_soft_prompt",
+    "AdapterPool", "KEEP_PROMPTS_HELP", "Learner", "Model", "OWN_SAMPLES_HELP", "PromptPool",
+    "TaskAdapters", "add_earlier", "add_flags", "add_gradient", "add_own_sample_flags", "all_pairs",
+    "answer_logits", "answer_loss", "backward_into", "basis_bytes", "flatten_trainable",
+    "hidden_states", "in_float64", "input_moments", "kl_divergence", "learning_rate",
+    "load_base_model", "load_tokenizer", "lora_layers", "lora_matrices", "lora_rate",
+    "lora_targets", "make_trainable", "map_examples", "mean_loss", "micro_batch_tokens",
+    "micro_batches", "moment_groups", "named_input_moments", "no_pairs", "own_samples",
+    "own_samples_term", "prompt_examples", "prompt_features", "random_embeddings", "reserve_memory",
+    "samples_by_task", "save_adapter", "save_adapter_pool", "save_pairs", "save_pool",
+    "save_prompt", "save_task_adapters", "saved_samples", "token_losses", "weights_swapped",
+    "with_pool_prompts", "with_questions", "with_soft_prompt",
 ]  # fmt: skip
 
 OWN_SAMPLES_HELP = (
     "how many samples the model writes before training, such as questions with its own answers; a "
-    "KL divergence on them keeps what it knew, and 0 gives the published method (default: 128 for "
-    "a chat model or a single task; otherwise, and with a --preset, 0)"
+    "KL divergence on them keeps what it knew, and 0 leaves this term out (default: 128 for "
+    "a chat model, a single task or --keep-prompts; otherwise, and with a --preset, 0)"
+)
+KEEP_PROMPTS_HELP = (
+    "text file with one prompt per line, whose answers should not change; half of the samples are "
+    "then answers to these (default: the model writes all the prompts)"
 )
 _LORA_HELP = (
     "LoRA (low-rank adaptation) freezes a weight matrix, and trains two small\n"
@@ -178,7 +182,17 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--warmup", type=bounded(float, 0, 1), default=0.2, help=about)
     about = "whether the learning rate stays constant after the warm-up, or how it falls to zero"
     add("--schedule", choices=["constant", "linear", "cosine"], default="constant", help=about)
-    parser.set_defaults(mixed_precision=True)  # no flag sets it, but an older run may have it off
+
+
+def add_own_sample_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of `own_samples_term`."""
+    add = parser.add_argument_group("own samples (not in the paper)").add_argument
+    add("--own-samples", type=bounded(int, 0), metavar="N", help=OWN_SAMPLES_HELP)
+    about = "weight in the loss of the KL divergence on the model's --own-samples"
+    add("--kl-weight", type=bounded(float, 0), default=3.0, help=about)
+    add("--keep-prompts", metavar="FILE", help=KEEP_PROMPTS_HELP)
+    about = "most tokens in one question or answer of the model's own samples (default: 16)"
+    add("--sample-tokens", type=bounded(int, 1), help=about)
 
 
 def model_setup(args: argparse.Namespace) -> Setup:
@@ -193,8 +207,6 @@ def model_setup(args: argparse.Namespace) -> Setup:
         args.compile,
         args.gradient_checkpointing,
         trains_all_weights=args.lora_rank == 0,
-        mixed_precision=args.mixed_precision,
-        as_published=args.reader >= 3,
     )
 
 
@@ -206,7 +218,7 @@ def load_tokenizer(args: argparse.Namespace, folder: Path | None = None) -> PreT
         is_chat = defaults.is_chat_model(args.model, args.revision, folder or args.init_adapter)
         choose(vars(args), chat_template=is_chat)
     tokenizer = ilora_core.model.tokenizer.load_tokenizer(
-        args.model, args.revision, args.chat_template, folder or args.init_adapter, args.reader >= 3
+        args.model, args.revision, args.chat_template, folder or args.init_adapter
     )
     if not (args.max_prompt_tokens and args.max_answer_tokens):
         # `data_prep.tokenize` will choose the missing limits so that an example fits this length.
@@ -220,6 +232,8 @@ def load_base_model(args: argparse.Namespace, tasks: Sequence[Task], soft_tokens
     `soft_tokens` is how many positions a soft-prompt method needs in front of each prompt.
     """
     _check_flags(args, soft_tokens)
+    if args.init_adapter and not _has_begun(args):  # a run that has begun with it goes on
+        check_repeatable(args.init_adapter)
     setup, targets = model_setup(args), args.lora_targets or []
     model = load_model(
         setup, tasks, args.max_answer_tokens, soft_tokens, args.init_adapter, targets
@@ -236,6 +250,11 @@ def load_base_model(args: argparse.Namespace, tasks: Sequence[Task], soft_tokens
     else:
         choose(vars(args), lr=defaults.lora_rate(model, targets))
     return model
+
+
+def _has_begun(args: argparse.Namespace) -> bool:
+    out = vars(args).get("out")
+    return bool(vars(args).get("continue_from") or (out and Path(out, "log.jsonl").exists()))
 
 
 def _warn_of_untrained_end(head: Tensor, tokenizer: PreTrainedTokenizerBase, name: str) -> None:
@@ -273,6 +292,45 @@ class Learner(learners.Learner):
         return Predictor(self, tokenizer, args.max_answer_tokens, max_tokens, args.full_text)
 
 
+def own_samples_term(
+    model: Model,
+    theta: Tensor,
+    tokenizer: PreTrainedTokenizerBase,
+    tasks: Sequence[Task],
+    args: argparse.Namespace,
+    count: int,
+) -> Callable[[int, int], tuple[Tensor, list[Example]]]:
+    """Make `add_term(t, step)`, which keeps what the model knew before its first task.
+
+    It draws `count` of the model's own samples, and adds the gradient of --kl-weight times
+    KL(model before training ‖ model now) on them. It returns that KL, and the samples.
+    Call this before `eval.begin`, which stores the choice of --own-samples.
+    """
+    # A chat model has skills to lose, and with a single task nothing else guards the model.
+    is_needed = args.chat_template or len(tasks) == 1 or args.keep_prompts
+    choose(vars(args), own_samples=128 if is_needed else 0)
+    if args.keep_prompts and not args.own_samples:
+        raise InputError("--keep-prompts needs own samples; pass --own-samples 128")
+    start = theta.clone() if args.own_samples else theta
+    backward = backward_into(cast(Tensor, theta.grad), model, args)
+
+    @cache
+    def samples_of(t: int) -> list[Example]:
+        with weights_swapped(theta, start):
+            return samples_by_task(model, tokenizer, [tasks[t]], args)[0]
+
+    def divergence(batch: Sequence[Example]) -> Tensor:
+        with torch.no_grad(), weights_swapped(theta, start):
+            target = answer_logits(model, batch)
+        return kl_divergence(target, answer_logits(model, batch))
+
+    def add_term(t: int, step: int) -> tuple[Tensor, list[Example]]:
+        own = draw(samples_of(t), count, (args.seed, "own", t, step))
+        return backward(divergence, own, answer_count(own), weight=args.kl_weight), own
+
+    return add_term
+
+
 def samples_by_task(
     model: Model,
     tokenizer: PreTrainedTokenizerBase,
@@ -281,11 +339,13 @@ def samples_by_task(
 ) -> list[list[Example]]:
     """Have the model write its --own-samples, and return those for each task.
 
-    Call it after `eval.begin`, and before any training. Tasks with the same system prompt share one
-    file of samples in the run folder.
+    Call it after `eval.begin`, with the weights from before training. Tasks with the same system
+    prompt share one file of samples in the run folder.
     """
     if not args.own_samples:
         return [[] for _ in tasks]
+    texts = data_prep.read_prompts(vars(args).get("keep_prompts"))
+    limit = vars(args).get("sample_tokens")
     write = partial(
         own_samples,
         model,
@@ -294,13 +354,16 @@ def samples_by_task(
         (args.seed, "own"),
         max_tokens=micro_batch_tokens(model, args),
         chat_template=args.chat_template,
+        limit=limit or 16,
     )
     samples = []
     for task in tasks:
         system = system_prompt(task.train)
-        digest = hashlib.sha256(f"{args.own_samples} {system}".encode()).hexdigest()[:6]
+        kept = prompt_examples(tokenizer, texts, args.chat_template, args.max_prompt_tokens, system)
+        name = f"{args.own_samples} {system}" + (f" {limit} {texts}" if texts or limit else "")
+        digest = hashlib.sha256(name.encode()).hexdigest()[:6]
         path = Path(args.out, "samples", f"own-{digest}.jsonl")
-        samples.append(saved_samples(path, partial(write, system=system)))
+        samples.append(saved_samples(path, partial(write, system=system, prompts=kept)))
     return samples
 
 

@@ -15,7 +15,7 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -24,17 +24,16 @@ from typing import TYPE_CHECKING
 if not find_spec("ilora_core"):
     raise SystemExit("error: ilora_core/ is missing; copy it beside this file, or install ilora")
 
-import ilora_core.data.tasks
 import ilora_core.data.tokens
 from ilora_core.cli import FlagParser, InputError, bounded, choose, run_command, say
 from ilora_core.data.check import describe_tasks, shown_texts, shown_tokens
-from ilora_core.data.demo import demo_stream
 from ilora_core.data.examples import (
     Example,
     Seed,
     Task,
     answer_count,
     batch_at,
+    demo_stream,
     draw,
     draw_balanced,
     draw_fraction,
@@ -42,30 +41,38 @@ from ilora_core.data.examples import (
     step_count,
     system_prompt,
     token_count,
+    with_metric,
     with_replay,
 )
-from ilora_core.data.layouts import READER, Fields, named_fields
-from ilora_core.data.tables import json_rows, read_rows
-from ilora_core.data.tasks import Sampling, epochs_per_task, usual_batch_size, usual_epochs
-from ilora_core.data.text import read_text
+from ilora_core.data.tables import json_rows, read_rows, read_text
+from ilora_core.data.tasks import (
+    epochs_per_task,
+    fields_of,
+    own_sources,
+    usual_batch_size,
+    usual_epochs,
+)
 from ilora_core.data.tokens import TokenRules, general_questions
-from ilora_core.datasets import download, streams, titles
+from ilora_core.datasets import download, streams
 from ilora_core.files import new_folder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 __all__ = [
-    "Example", "FlagParser", "InputError", "MEMORY_HELP", "REPLAY_HELP", "Seed", "Task",
-    "add_flags", "answer_count", "batch_at", "bounded", "draw", "draw_balanced", "draw_fraction",
-    "json_rows", "read_rows", "read_tasks", "read_text", "replay_count", "require_within_each_task",
-    "say", "step_count", "system_prompt", "token_count", "tokenize", "warn_if_nothing_to_replay",
-    "with_replay",
+    "Example", "FlagParser", "InputError", "MEMORY_HELP", "MEMORY_SIZE_HELP", "REPLAY_HELP", "Seed",
+    "Task", "add_flags", "answer_count", "batch_at", "bounded", "draw", "draw_balanced",
+    "draw_fraction", "json_rows", "read_prompts", "read_rows", "read_tasks", "read_text",
+    "replay_count", "require_within_each_task", "say", "step_count", "system_prompt", "token_count",
+    "tokenize", "warn_if_nothing_to_replay", "with_metric", "with_replay",
 ]  # fmt: skip
 
 MEMORY_HELP = (
     "fraction of each finished task's examples that is kept in the replay buffer (default: a "
     "tenth, but at least 200 examples; exactly 0.1 in the demo and the presets)"
+)
+MEMORY_SIZE_HELP = (
+    "keep N examples of each finished task in the replay buffer (default: use --memory-fraction)"
 )
 REPLAY_HELP = (
     "fraction of each step's examples that comes from the replay buffer, on top of a full batch of "
@@ -142,8 +149,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--eval-every", type=count, metavar="N", help=about)
     add("--patience", type=count, metavar="N", help=_PATIENCE_HELP)
     add("--verdict", action=argparse.BooleanOptionalAction, help=_VERDICT_HELP)
-    # No flag sets these, but they are stored with the run, so that it resumes as it began.
-    parser.set_defaults(reader=READER, keeps_best=True, chosen=[])
+    parser.set_defaults(chosen=[])  # the flags whose values the run chooses itself
 
 
 def add_field_flags(add: Callable[..., object]) -> None:
@@ -167,21 +173,36 @@ def _add_reading_flags(add: Callable[..., object]) -> None:
     add("--data-seed", type=bounded(int, 0), default=0, help=about)
 
 
-def _fields(args: argparse.Namespace) -> Fields:
-    return named_fields(args.prompt_field, args.answer_field, args.encoding, args.reader)
+def read_tasks(
+    args: argparse.Namespace, examples: Mapping[str, Mapping[str, Sequence[Example]]] | None = None
+) -> list[Task]:
+    """Read the tasks that the flags name, and choose any missing --batch-size and --epochs.
 
+    A run that is resumed or continued takes its earlier tasks from its folder. In place of --data,
+    a script may pass `examples` of its own, as {"task name": {"train": [...], "test": [...]}}.
+    """
+    from ilora_core.run.stream import read_stream  # it needs torch, which is slow to import
 
-def read_tasks(args: argparse.Namespace) -> list[Task]:
-    """Read the tasks that the flags name, and choose any missing --batch-size and --epochs."""
-    learned, validates = args.already_learned or [], bool(args.eval_every)
-    sampling = Sampling(args.split, args.max_train, args.max_test, args.data_seed, validates)
-    tasks = ilora_core.data.tasks.read_tasks(
-        args.data, args.tasks, learned, _fields(args), sampling
-    )
+    read_prompts(vars(args).get("keep_prompts"))  # so that a fault in it shows before the slow work
+    tasks = read_stream(vars(args), None if examples is None else own_sources(examples))
     choose(vars(args), batch_size=usual_batch_size(tasks))
-    epochs = epochs_per_task(args.epochs, len(tasks), len(learned))
+    epochs = epochs_per_task(args.epochs, len(tasks), len(args.already_learned or []))
     # Where --epochs gives no number, 0 stands until `tokenize` chooses one.
-    return [replace(task, epochs=count or 0) for task, count in zip(tasks, epochs, strict=True)]
+    pairs = zip(tasks, epochs, strict=True)
+    return [replace(task, epochs=count or 0, as_read=task) for task, count in pairs]
+
+
+def read_prompts(path: str | None) -> list[str]:
+    """Read the lines of a --keep-prompts text file, or the `prompt` column of a table."""
+    if not path:
+        return []
+    if Path(path).suffix.lower() in (".txt", ""):
+        texts = read_text(Path(path)).splitlines()
+    else:
+        texts = [row["prompt"] for _, row in read_rows(Path(path), ["prompt"])]
+    if not any(text.strip() for text in texts):
+        raise InputError(f"--keep-prompts {path} is empty; write one prompt a line")
+    return [text.strip() for text in texts if text.strip()]
 
 
 def _with_usual_epochs(tasks: Sequence[Task], args: argparse.Namespace) -> list[Task]:
@@ -234,11 +255,14 @@ def require_within_each_task(flag: str, interval: int, tasks: Sequence[Task], si
             )
 
 
-def warn_if_nothing_to_replay(tasks: Sequence[Task], memory_fraction: float | None) -> None:
+def warn_if_nothing_to_replay(
+    tasks: Sequence[Task], memory_fraction: float | None, memory_size: int | None = None
+) -> None:
     """Warn if a replay method will have an empty buffer, and so cannot prevent forgetting."""
-    if len(tasks) > 1 and memory_fraction != 0:
+    if len(tasks) > 1 and draw_fraction(tasks[0].train, memory_fraction, (), memory_size):
         return
-    cause = "there is only one task" if len(tasks) == 1 else "--memory-fraction is 0"
+    flag = "--memory-fraction" if memory_size is None else "--memory-size"
+    cause = "there is only one task" if len(tasks) == 1 else f"{flag} is 0"
     fix = "To keep what the model knows without old data, use ilora.py"
     say(f"Nothing to replay: {cause}, so the replay buffer stays empty. {fix}")
 
@@ -317,8 +341,8 @@ def _parse_command(argv: Sequence[str] | None) -> argparse.Namespace:
 def _check(args: argparse.Namespace) -> dict[str, dict[str, object]]:
     if args.chat_template and not args.model:
         raise InputError("--chat-template takes the template from a model; pass --model")
-    args.reader, report, tasks = READER, {}, []
-    for task, facts in describe_tasks(args.data, args.tasks, _fields(args), args.data_seed):
+    report, tasks = {}, []
+    for task, facts in describe_tasks(args.data, args.tasks, fields_of(vars(args)), args.data_seed):
         report[task.name] = facts | {"examples": [*map(shown_texts, task.train[: args.show])]}
         tasks.append(task)
     if args.model:
@@ -340,7 +364,7 @@ def _build_stream(args: argparse.Namespace) -> dict[str, streams.Splits]:
     if args.command == "demo":
         return demo_stream()
     if args.command == "titles":
-        return titles.build(args.olora, args.data_seed)
+        return streams.titles(args.olora, args.data_seed)
     sizes = streams.Sizes(args.max_train, args.max_test, args.data_seed)
     if args.command == "paper":
         return streams.paper(args.trace, args.medmcqa, args.jecqa, args.cop_base, sizes)

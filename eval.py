@@ -12,10 +12,12 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
 from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from numbers import Real
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -26,22 +28,26 @@ if not find_spec("ilora_core"):
 import data_prep
 import ilora_core.cli
 from ilora_core.cli import FlagParser, Flags, InputError, bounded, say, show
-from ilora_core.data.examples import Task, draw, system_prompt
-from ilora_core.data.holdout import untrained
-from ilora_core.data.predictions import score_predictions
-from ilora_core.data.tables import Row, read_matrix
+from ilora_core.data.examples import Example, Task, draw, system_prompt
+from ilora_core.data.tables import Row, as_written, read_matrix, read_records, text_field
 from ilora_core.data.tasks import LOSS_WINDOWS
 from ilora_core.run import folder as run_folder
 from ilora_core.run import records
 from ilora_core.run.base_model import require_same_base
-from ilora_core.run.config import is_same_content, read_config
+from ilora_core.run.config import read_config
 from ilora_core.run.folder import Run, begin, finish_with, last_learner, save_learner, track
-from ilora_core.run.launcher import launch
-from ilora_core.run.migration import FORMAT
-from ilora_core.run.presets import PRESETS
-from ilora_core.run.processes import gather, progress, rank, start_processes, world_size
-from ilora_core.run.report import MEASURES, Results, Scores, print_results, read_log, write_pictures
-from ilora_core.run.settings import continual_settings, tasks_if_present, with_metrics
+from ilora_core.run.migration import FORMAT, refuse_retired_flags
+from ilora_core.run.processes import gather, launch, progress, rank, start_processes, world_size
+from ilora_core.run.report import (
+    MEASURES,
+    Results,
+    Scores,
+    print_results,
+    read_log,
+    verdict,
+    write_pictures,
+)
+from ilora_core.run.settings import PRESETS, continual_settings
 from ilora_core.run.steps import Terms, end_step, is_already_learned, restore_weights, resume_task
 from ilora_core.run.storage import (
     broadcast_file,
@@ -50,7 +56,7 @@ from ilora_core.run.storage import (
     write_once,
     write_text,
 )
-from ilora_core.run.verdict import verdict
+from ilora_core.run.stream import tasks_to_score
 from ilora_core.scoring import questions
 from ilora_core.scoring.answers import METRIC_NAMES, complete_answer
 from ilora_core.scoring.metrics import score
@@ -96,6 +102,8 @@ def parse_flags(
 
     `paper` holds the values that this method's own flags take under `--preset paper`.
     """
+    words = sys.argv[1:] if argv is None else argv
+    refuse_retired_flags(method, parser.get_default("kl_weight"), words)
     return argparse.Namespace(**continual_settings(method, *parser.parse_flags(argv), paper or {}))
 
 
@@ -115,48 +123,12 @@ def stored_flags(folder: Path, given: Flags) -> argparse.Namespace:
     stored = read_config(folder, must_be_continual=True)
     here = {"device": None, "shard": False, "compile": False}  # the machine may differ now
     given = {name: value for name, value in given.items() if value is not None}
-    args = argparse.Namespace(**stored | here | given)
+    args = argparse.Namespace(**stored | here | given, given=list(given))
     trained_on = stored["model"], stored["revision"], stored["digests"]["model"]
     require_same_base(str(folder), args.model, *trained_on)
     if args.model != stored["model"]:
         args.revision = None
     return args
-
-
-def read_stored_tasks(folder: Path, args: argparse.Namespace) -> list[Task]:
-    """Read a stored run's tasks, and refuse any whose data has changed since the run."""
-    tasks, stored = data_prep.read_tasks(args), read_config(folder)
-    for task in tasks:
-        for name, digest in task.digests.items():
-            if name in stored["digests"] and not is_same_content(name, digest, stored, vars(args)):
-                fix = "restore the file, or pass --data with the place of the unchanged one"
-                raise InputError(f"the content of {name} is not what {folder} saw; {fix}")
-    return tasks
-
-
-def unseen_tasks(folder: Path, args: argparse.Namespace) -> list[Task]:
-    """Read the tasks to score, and leave out any test row that the stored run was trained on."""
-    tasks, stored = data_prep.read_tasks(args), read_config(folder)
-    digests = [pair for task in tasks for pair in task.digests.items()]
-    is_own_data = all(is_same_content(name, digest, stored, vars(args)) for name, digest in digests)
-    if is_own_data and args.split == stored["split"]:
-        return tasks
-    for name in {"max_prompt_tokens", "max_answer_tokens"}.intersection(args.chosen):
-        if getattr(args, name) == stored[name]:  # it was chosen for other data, so choose again
-            setattr(args, name, None)
-    own = stored | {"data": args.data} if is_own_data else stored
-    say(f"Reading the data of {folder}, so that no row that it trained on is scored")
-    trained = [
-        e for task in read_stored_tasks(folder, argparse.Namespace(**own)) for e in task.train
-    ]
-    unseen = [replace(task, test=untrained(task.test, trained), split=args.split) for task in tasks]
-    for before, task in zip(tasks, unseen, strict=True):
-        if not task.test:
-            fix = "give other rows, or tune on a run that was made with --split eval"
-            raise InputError(f"{folder} was trained on every scored row of {task.name}; {fix}")
-        if count := len(before.test) - len(task.test):
-            say(f"{task.name}: {count} rows are not scored, since {folder} was trained on them")
-    return unseen
 
 
 def summarize(
@@ -212,10 +184,20 @@ def predict_task(
             row["source"] = example.source
         if example.references:
             row["references"] = example.references
-        row["score"] = score(task.metric, text, example.answers, example.source or example.prompt)
+        row["score"] = _score_of(task, example, text)
         rows.append((share[i], row))
     gathered = dict(pair for part in gather(rows) for pair in part)
     return [gathered[i] for i in range(len(task.test))]
+
+
+def _score_of(task: Task, example: Example, prediction: str) -> float:
+    if task.metric != "own":
+        return score(task.metric, prediction, example.answers, example.source or example.prompt)
+    assert task.own_metric, "opening a run has checked this"
+    scores = [task.own_metric(prediction, answer) for answer in example.answers]
+    if not all(isinstance(value, Real) and 0 <= value <= 100 for value in scores):
+        raise InputError(f"the metric of {task.name} gave {scores}; return a number from 0 to 100")
+    return float(max(scores))
 
 
 def task_score(task: Task, predict: Predictor) -> float:
@@ -270,8 +252,13 @@ def score_stage(run: Run, stage: int, tasks: Sequence[Task], predict: Predictor)
         say(f"{label}: {', '.join(shown)}")
 
 
-def finish(run: Run, tasks: Sequence[Task], stages: Sequence[str]) -> Results:
-    """Write and print the results. `stages` names what was learned at stage 1, 2 and so on."""
+def finish(
+    run: Run, tasks: Sequence[Task], stages: Sequence[str], buffer: int | None = None
+) -> Results:
+    """Write and print the results. `stages` names what was learned at stage 1, 2 and so on.
+
+    `buffer` is how many examples the replay buffer held during the last task, if there is one.
+    """
     folder, count = run.folder, len(stages)
     scores = [[records.stored_score(folder, k, task) for task in tasks] for k in range(count + 1)]
     run.results = {
@@ -289,11 +276,13 @@ def finish(run: Run, tasks: Sequence[Task], stages: Sequence[str]) -> Results:
         "answer_formats": records.answer_formats(folder, tasks, count),
     }
     run.results |= _measures(run.results)
+    if buffer is not None:
+        run.results["buffer"] = buffer
     if system := system_prompt(tasks[-1].train):
         run.results["system"] = system
     before, after = (records.stored_general_answers(folder, when) for when in ("before", "after"))
     if before and after:
-        run.results |= verdict(run.config, run.results, read_log(folder), before, after)
+        run.results |= verdict(run.settings, run.results, read_log(folder), before, after)
     if rank() == 0:
         write_pictures(folder, run.results)
     write_json(folder / "results.json", run.results)  # last, as it marks the run as finished
@@ -320,20 +309,40 @@ def _score_matrix(path: Path) -> dict[str, object]:
     return {n: by_row[n][-1] for n in names} | {f"{n}_by_row": by_row[n] for n in names}
 
 
+def _answers(row: Row, place: str) -> tuple[str, ...]:
+    """A row's right answers: its `answer`, which may be a list, and any list of `references`."""
+    if isinstance(row.get("answer"), dict):
+        return (json.dumps(as_written(row["answer"])),)
+    lists = [name for name in ("answer", "references") if isinstance(row.get(name), list)]
+    answers = [text_field({name: item}, name, place) for name in lists for item in row[name]]
+    if not answers or ("answer" in row and "answer" not in lists):
+        answers.insert(0, text_field(row, "answer", place))
+    return tuple(answers)
+
+
+def _score_predictions(path: Path, metric: str) -> dict[str, object]:
+    scores = []
+    is_header = {"answer", "prediction"}.issubset
+    for place, row in read_records(path, is_header, "answer and prediction"):
+        given = [name for name in ("prompt", "source") if row.get(name) is not None]
+        texts = {name: text_field(row, name, place) for name in given}
+        answers, source = _answers(row, place), texts.get("source") or texts.get("prompt", "")
+        if metric == "sari" and not source:
+            raise InputError(f"{place}: sari needs the original text; add 'source' or 'prompt'")
+        scores.append(score(metric, text_field(row, "prediction", place), answers, source))
+    if not scores:
+        raise InputError(f"{path} has no rows; add some with an answer and a prediction")
+    return {"score": fmean(scores), "count": len(scores)}
+
+
 def _score_run(folder: Path, given: Flags) -> dict[str, object]:
     import causal_lm  # slow to import, and only this command runs a model
 
     args = stored_flags(folder, given)
-    # These settings matter only in training. Already learned tasks are in `args.tasks` too.
-    args.already_learned, args.epochs, args.eval_every = None, 1, None
-    if given["data"] and not given["tasks"]:
-        args.tasks = tasks_if_present(args.tasks, args.data)
-    elif given["tasks"] and not given["data"]:
-        args.tasks = with_metrics(args.tasks, read_config(folder)["tasks"])
     learner = last_learner(folder)
     if learner is None and broadcast_json(folder / "results.json").get("stages") != []:
         raise InputError(f"{folder} has no saved learner; resume the run until a task ends")
-    tasks = unseen_tasks(folder, args)
+    tasks = tasks_to_score(folder, vars(args))
     tokenizer = causal_lm.load_tokenizer(args, learner)
     tasks = data_prep.tokenize(tasks, tokenizer, args)
     predict = causal_lm.load_saved_learner(args, tasks, learner).predictor(tokenizer, args)
@@ -377,7 +386,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.command == "matrix":
         output = _score_matrix(args.path)
     elif args.command == "predictions":
-        output = score_predictions(args.path, args.metric)
+        output = _score_predictions(args.path, args.metric)
     else:
         output = _score_run(args.path, vars(args))
     show(json.dumps(output, indent=2, ensure_ascii=False))

@@ -26,16 +26,15 @@ import data_prep
 import eval
 from data_prep import Example, InputError, bounded
 from ilora_core.cli import show
-from ilora_core.data.encoding import encode
+from ilora_core.data.template import encode
 from ilora_core.files import new_folder
 from ilora_core.model import plain
-from ilora_core.model.base_files import base_folder, copy_side_files, unused_weights
-from ilora_core.model.saving import save_model
+from ilora_core.model.saving import base_folder, copy_side_files, save_model, unused_weights
 from ilora_core.model.tokenizer import load_tokenizer
-from ilora_core.model.towers import has_towers
 from ilora_core.model.weights import end_tokens, unwrapped
-from ilora_core.run.card import model_card
-from ilora_core.run.finished import read_finished
+from ilora_core.run.base_model import run_of
+from ilora_core.run.card import write_card
+from ilora_core.run.config import read_finished
 from ilora_core.run.processes import rank
 from ilora_core.run.storage import write_atomically
 
@@ -62,9 +61,8 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
 def _read_source(given: argparse.Namespace) -> tuple[argparse.Namespace, Path]:
     """Find the saved adapter or model (the learner). Return its training flags and its folder."""
     path, moved = given.run.resolve(), {"model": given.model, "dtype": given.dtype}
-    for folder in path.parents:
-        if folder.name == "adapters" and (folder.parent / "log.jsonl").is_file():
-            return eval.stored_flags(folder.parent, moved), path
+    if folder := run_of(path):
+        return eval.stored_flags(folder, moved), path
     if (path / "adapter_config.json").is_file():
         settings = plain.adapter_settings(path)
         model = given.model or settings.get("base_model_name_or_path")
@@ -158,10 +156,7 @@ def _write_model(
     else:
         model = plain.load_plain(str(learner), None, "float32", _CPU)
         if scale != 1:
-            # An older run may have been saved without the model's vision or audio towers.
-            whole = has_towers(unwrapped(model))
-            start = plain.load_plain(args.model, args.revision, "float32", _CPU, as_published=whole)
-            base = dict(start.named_parameters())
+            base = plain.named_weights(plain.load_plain(args.model, args.revision, "float32", _CPU))
     with plain.scaled(model, scale, base):
         expected = _log_probabilities(model, probes)
         model = _merged(model).to(getattr(torch, args.dtype))
@@ -199,12 +194,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
     tokenizer = load_tokenizer(args.model, args.revision, args.chat_template, learner)
     probes = _probes(given.run, tokenizer, args.chat_template)
-    card = model_card(given.out.resolve().name, args.model, args.revision, learner, given.scale)
 
     def write_and_check(folder: Path) -> None:
         data_prep.say(f"Merging {learner} into {args.model}")
         expected = _write_model(folder, args, learner, given.scale, tokenizer, probes)
-        (folder / "README.md").write_text(card, encoding="utf-8")
+        title = given.out.resolve().name
+        write_card(folder, title, args.model, args.revision, learner, given.scale)
         found = _log_probabilities(plain.load_plain(str(folder), None, "float32", _CPU), probes)
         kl = F.kl_div(found, expected, reduction="batchmean", log_target=True).item()
         if not kl <= _TOLERANCES[args.dtype]:

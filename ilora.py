@@ -10,9 +10,8 @@ examples, a mean squared error (MSE) pulls the fast learner's hidden states towa
 docs/walkthrough.md explains each step. "Line N" and "Eq. N" below refer to Algorithm 1 and the
 equations of "Analyzing and Reducing Catastrophic Forgetting in Parameter Efficient Tuning" (2024).
 
-For a chat model or a single task, this script adds a term to the paper's loss. Before training, the
-model makes up questions of any kind and answers them (--own-samples). A KL divergence, which is a
-distance between predictions, then keeps the model's predictions on those answers as they were.
+For a chat model or a single task, this script adds a term to the paper's two losses, to keep what
+the model knew before. `causal_lm.own_samples_term` has it, and --own-samples 0 leaves it out.
 """
 
 import argparse
@@ -28,7 +27,7 @@ from torch.nn.utils import clip_grad_norm_
 import causal_lm
 import data_prep
 import eval
-from causal_lm import answer_logits, answer_loss, hidden_states, learning_rate, weights_swapped
+from causal_lm import answer_loss, hidden_states, learning_rate, weights_swapped
 from data_prep import answer_count, batch_at, bounded, draw, draw_fraction, token_count
 
 
@@ -38,13 +37,11 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         shared.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
     add("--memory-fraction", type=bounded(float, 0, 1), help=data_prep.MEMORY_HELP)
+    add("--memory-size", type=bounded(int, 0), metavar="N", help=data_prep.MEMORY_SIZE_HELP)
     about = "fill the replay buffer evenly over the distinct answers, so that no label is lost"
     add("--balanced-memory", action="store_true", help=about)
     add("--replay-share", type=bounded(float, 0, 0.99), help=data_prep.REPLAY_HELP)
-    add("--own-samples", type=bounded(int, 0), metavar="N", help=causal_lm.OWN_SAMPLES_HELP)
-    about = "weight in the loss of the KL divergence on the model's --own-samples"
-    add("--kl-weight", type=bounded(float, 0), default=3.0, help=about)
-    about = "replayed examples per step for the MSE, and samples for the KL (default: batch / 4)"
+    about = "replayed examples per step for the MSE, and own samples (default: batch size / 4)"
     add("--memory-batch-size", type=bounded(int, 1), help=about)
     add("--gamma", type=bounded(float, 0), default=1.0, help="weight of the MSE in the loss, Eq. 4")
     about = "layers whose hidden states the MSE compares"
@@ -54,6 +51,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     about = "steps between updates of the slow learner"
     add("--slow-every", type=bounded(int, 1), default=1, help=about)
     add("--learner", choices=["slow", "fast"], default="slow", help="the learner to score and use")
+    causal_lm.add_own_sample_flags(parser)
     # These take the place of the defaults above under --preset paper.
     paper = {"memory_fraction": 0.1, "gamma": 1.0, "beta": 0.25, "slow_every": 1, "learner": "slow"}
     return eval.parse_flags(parser, "ilora", argv, paper)
@@ -79,8 +77,6 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     tasks = data_prep.tokenize(tasks, tokenizer, args)
     data_prep.require_within_each_task("--slow-every", args.slow_every, tasks, args.batch_size)
     model = causal_lm.load_base_model(args, tasks)
-    # By default, the KL guards a chat model's skills, and a single task, where nothing is replayed.
-    eval.choose(args, own_samples=128 if args.chat_template or len(tasks) == 1 else 0)
 
     torch.manual_seed(args.seed)
     targets = causal_lm.lora_targets(model, args.lora_targets)
@@ -92,16 +88,9 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     state["k"] = k = torch.tensor(0)  # steps so far, over all tasks
     recall_size = args.memory_batch_size or max(args.batch_size // 4, 1)
     keep = data_prep.draw_balanced if args.balanced_memory else draw_fraction
-    start = theta.clone()  # the weights before any training, which are the target of the KL
 
     def cross_entropy(batch: Sequence[data_prep.Example]) -> torch.Tensor:
         return answer_loss(model, batch)
-
-    def divergence(batch: Sequence[data_prep.Example]) -> torch.Tensor:
-        """KL(model before training ‖ model now). This term is not in the paper."""
-        with torch.no_grad(), weights_swapped(theta, start):
-            target = answer_logits(model, batch)
-        return causal_lm.kl_divergence(target, answer_logits(model, batch))
 
     def loss_as_scored(batch: Sequence[data_prep.Example]) -> torch.Tensor:
         """The validation loss, which is taken on the learner that will be scored."""
@@ -118,15 +107,16 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     max_tokens = causal_lm.micro_batch_tokens(model, args)
     backward = causal_lm.backward_into(grad, model, args)
     predict = causal_lm.Learner(model).predictor(tokenizer, args)
+    add_own_samples = causal_lm.own_samples_term(model, theta, tokenizer, tasks, args, recall_size)
     eval.begin(run)
     eval.score_stage(run, 0, tasks, predict)  # the scores before any training
     tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # for plain documents only
-    samples = causal_lm.samples_by_task(model, tokenizer, tasks, args)  # the data for the KL
 
     for t, task in list(enumerate(tasks))[run.first_task :]:  # line 2
         memory = []  # line 16: the replay buffer M has a sample of each finished task
         for old in tasks[:t]:
-            memory += keep(old.train, args.memory_fraction, (args.seed, "keep", old.name))
+            seed = (args.seed, "keep", old.name)
+            memory += keep(old.train, args.memory_fraction, seed, args.memory_size)
         pool = data_prep.with_replay(task.train, memory, args.replay_share)  # task data D_t ∪ M
         steps = data_prep.step_count(pool, args.batch_size, task.epochs)
         optimizer = torch.optim.AdamW([theta], weight_decay=0)
@@ -135,13 +125,12 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
         for step in eval.resume_task(run, t, task.name, steps, state, optimizer, validate):
             examples = batch_at(pool, step, args.batch_size, (args.seed, t))  # line 5: from D_t ∪ M
             recalled = draw(memory, recall_size, (args.seed, "recall", t, step))  # line 8: from M
-            own = draw(samples[t], recall_size, (args.seed, "own", t, step))
 
             grad.zero_()
             # Lines 6 to 12: each call divides a loss by a count of tokens, and adds its gradient.
             loss = backward(cross_entropy, examples, answer_count(examples))
             mse = backward(hidden_state_mse, recalled, token_count(recalled), weight=args.gamma)
-            kl = backward(divergence, own, answer_count(own), weight=args.kl_weight)
+            kl, own = add_own_samples(t, step)  # not in the paper, and 0 without --own-samples
 
             dist.all_reduce(grad)  # sum the gradients of all processes
             grad_norm = clip_grad_norm_(theta, 1.0)
@@ -163,7 +152,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             eval.save_learner(run, t + 1, task.name, partial(save_learners, model, theta, learners))
             eval.score_stage(run, t + 1, tasks, predict)
 
-    return eval.finish(run, tasks, [task.name for task in tasks])
+    return eval.finish(run, tasks, [task.name for task in tasks], buffer=len(memory))
 
 
 if __name__ == "__main__":

@@ -19,8 +19,8 @@ import eval
 from analysis.common import runs
 from data_prep import InputError, bounded, say
 from ilora_core.cli import show
-from ilora_core.data.encoding import cut_middle
-from ilora_core.data.formatter import Formatter
+from ilora_core.data.template import cut_middle
+from ilora_core.data.tokens import Formatter
 from ilora_core.data.turns import Chat, example_of, turn
 from ilora_core.run.card import system_prompt_in
 from ilora_core.run.processes import default_dtype, device, start_processes, world_size
@@ -29,29 +29,18 @@ from ilora_core.run.processes import default_dtype, device, start_processes, wor
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = data_prep.FlagParser(__doc__)
     add = parser.add_argument
-    add(
-        "source",
-        metavar="RUN",
-        help="the folder of a finished run or of an exported model, or any model's Hugging Face "
-        "name",
-    )
-    add(
-        "--system",
-        metavar="TEXT",
-        help="the system prompt to use (default: the one in the training data)",
-    )
+    about = "the folder of a finished run or of an exported model, or any model's Hugging Face name"
+    add("source", metavar="RUN", help=about)
+    about = "the system prompt to use (default: the one in the training data)"
+    add("--system", metavar="TEXT", help=about)
     add("--answer-tokens", type=bounded(int, 1), default=256, help="the most tokens in a reply")
-    add(
-        "--model",
-        help="where the run's base model is, if it has moved (default: where it was during "
-        "training)",
+    about = "where the run's base model is, if it has moved (default: where it was during training)"
+    add("--model", help=about)
+    about = (
+        "the torch device to run on, such as cuda or cpu (default: a CUDA GPU if there is one, "
+        "else Apple's MPS, else the CPU)"
     )
-    add(
-        "--device",
-        metavar="NAME",
-        help="the torch device to run on, such as cuda or cpu (default: a CUDA GPU if there is "
-        "one, else Apple's MPS, else the CPU)",
-    )
+    add("--device", metavar="NAME", help=about)
     return parser.parse_args(argv)
 
 

@@ -29,7 +29,7 @@ import eval
 from analysis.common import intervals, runs, style
 from analysis.common.intervals import Estimate, estimate, terms_of, total
 from data_prep import InputError
-from ilora_core.run.finished import Finished
+from ilora_core.run.config import Finished
 from ilora_core.run.report import draw_scores, drawable, score_table
 from ilora_core.run.storage import write_text
 
@@ -43,38 +43,28 @@ TITLES = {
     "acc": "Acc after each task (the paper's Table 1)",
     "bwt": "BWT after each task (the paper's Table 2)",
 }
-NOTE = "± gives the 95% interval, over seeds unless the title says more. A single run has none."
+NOTE = (
+    "± gives the 95% interval, over seeds unless the title says more. A single run has none. "
+    "The buffer is the number of old examples that were kept for replay during the last task."
+)
 
 
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = data_prep.FlagParser(__doc__)
     add = parser.add_argument
-    add(
-        "runs",
-        nargs="+",
-        type=Path,
-        metavar="RUN",
-        help="the folders of finished runs on the same data",
+    about = "the folders of finished runs on the same data"
+    add("runs", nargs="+", type=Path, metavar="RUN", help=about)
+    about = "the folder to write the tables and the picture to"
+    add("--out", type=Path, required=True, metavar="DIR", help=about)
+    about = (
+        "the row that the others are compared with, seed by seed (default: er if it is there, else "
+        "the first row)"
     )
-    add(
-        "--out",
-        type=Path,
-        required=True,
-        metavar="DIR",
-        help="the folder to write the tables and the picture to",
+    add("--against", metavar="ROW", help=about)
+    about = (
+        "accept runs that learned the same tasks in different orders, and average over the orders"
     )
-    add(
-        "--against",
-        metavar="ROW",
-        help="the row that the others are compared with, seed by seed (default: er if it is "
-        "there, else the first row)",
-    )
-    add(
-        "--average-orders",
-        action="store_true",
-        help="accept runs that learned the same tasks in different orders, and average over the "
-        "orders",
-    )
+    add("--average-orders", action="store_true", help=about)
     return parser.parse_args(argv)
 
 
@@ -174,7 +164,13 @@ def _overall(
     return cells | {f"Acc - {against}": intervals.overall(differences)}
 
 
-def as_rows(name: str, table: Table) -> list[list[str]]:
+def row_facts(row: Sequence[Finished]) -> dict[str, Any]:
+    """Say what a row's runs add to their method, and how many examples their buffers held."""
+    size = mean_or_none(map(runs.buffer_size, row))  # it may depend on the order of the tasks
+    return {"adds": runs.additions(row[0]), "buffer": None if size is None else round(size)}
+
+
+def as_rows(results: dict[str, Any], name: str) -> list[list[str]]:
     def text(column: str, cell: Estimate) -> str:
         if cell["mean"] is None:
             return "-"
@@ -184,10 +180,13 @@ def as_rows(name: str, table: Table) -> list[list[str]]:
         mean = f"{cell['mean']:+.1f}" if is_difference else f"{cell['mean']:.1f}"
         return mean if cell["interval"] is None else f"{mean} ± {cell['interval']:.1f}"
 
-    rows = [["method", "seeds", *next(iter(table.values()))]]
+    table: Table = results["tables"][name]
+    rows = [["method", "seeds", *next(iter(table.values())), "buffer", "adds"]]
     for label, row in table.items():
         seeds = max(len(cell["values"]) for cell in row.values())
-        rows.append([label, str(seeds), *(text(column, cell) for column, cell in row.items())])
+        cells, facts = [text(column, cell) for column, cell in row.items()], results["rows"][label]
+        buffer = "unknown" if facts["buffer"] is None else str(facts["buffer"])
+        rows.append([label, str(seeds), *cells, buffer, facts["adds"] or "-"])
     return rows
 
 
@@ -198,8 +197,8 @@ def _note(results: dict[str, Any]) -> str:
 
 def as_markdown(results: dict[str, Any]) -> str:
     parts = [
-        f"## {TITLES[name].format(**results)}\n\n{style.markdown(as_rows(name, table))}\n"
-        for name, table in results["tables"].items()
+        f"## {TITLES[name].format(**results)}\n\n{style.markdown(as_rows(results, name))}\n"
+        for name in results["tables"]
     ]
     parts.append(_note(results) + "\n")
     for label, matrix in results["matrices"].items():
@@ -216,12 +215,13 @@ def as_csv(results: dict[str, Any]) -> str:
 
     file = io.StringIO()
     writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(["table", "method", "column", "mean", "interval", "seeds"])
+    writer.writerow(["table", "method", "column", "mean", "interval", "seeds", "buffer", "adds"])
     for name, table in results["tables"].items():
         for label, row in table.items():
             for column, cell in row.items():
                 numbers = [cell["mean"], cell["interval"], len(cell["values"])]
-                writer.writerow([name, text(label), text(column), *numbers])
+                facts = [results["rows"][label][key] for key in ("buffer", "adds")]
+                writer.writerow([name, text(label), text(column), *numbers, *facts])
     content = file.getvalue()
     return content if content.isascii() else "\ufeff" + content  # tells Excel it is UTF-8
 
@@ -231,9 +231,7 @@ def as_latex(results: dict[str, Any], name: str) -> str:
     signs |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$"}
     signs |= {sign: "\\" + sign for sign in "&%$#_{}"} | {"[": "{[}", "*": "{*}"}
     escapes = str.maketrans(signs)
-    rows = [
-        [cell.translate(escapes) for cell in row] for row in as_rows(name, results["tables"][name])
-    ]
+    rows = [[cell.translate(escapes) for cell in row] for row in as_rows(results, name)]
     header, *body = (" & ".join(row) + r" \\" for row in rows)
     caption = f"{TITLES[name].format(**results)}. {_note(results)}".translate(escapes)
     lines = [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
@@ -293,6 +291,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "tasks": tasks,
         "against": against,
         "runs": {n: [str(run.folder) for run in finished if run.label == n] for n in groups},
+        "rows": {n: row_facts([run for run in finished if run.label == n]) for n in groups},
         "tables": tabulate(groups, tasks if in_order == finished else numbered, against),
         "matrices": {n: mean_matrix([run for run in in_order if run.label == n]) for n in groups},
     }

@@ -35,9 +35,9 @@ from analysis.common import runs, style
 from analysis.common.runs import Weights
 from data_prep import InputError, Task, bounded, say
 from ilora_core.cli import loading
-from ilora_core.data.splits import split_files, task_sources
+from ilora_core.data.tasks import sample_rows, without_scored
 from ilora_core.model.plain import adapter_settings
-from ilora_core.run.finished import Finished
+from ilora_core.run.config import Finished
 from ilora_core.run.report import drawable
 
 SPACES = {"factor": "A and B mixed apart", "product": "the product B·A mixed"}
@@ -46,37 +46,19 @@ SPACES = {"factor": "A and B mixed apart", "product": "the product B·A mixed"}
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = data_prep.FlagParser(__doc__)
     add = parser.add_argument
-    add(
-        "runs",
-        nargs="+",
-        type=Path,
-        metavar="RUN",
-        help="the folders of finished runs on the same data",
+    about = "the folders of finished runs on the same data"
+    add("runs", nargs="+", type=Path, metavar="RUN", help=about)
+    about = "the data of a run that has no data/ folder, if it has moved (default: its place)"
+    add("--data", nargs="+", metavar="PATH", help=about)
+    about = "the number of blends to score on each path, including both ends"
+    add("--points", type=bounded(int, 2), default=11, help=about)
+    about = (
+        "how to blend LoRA's change B·A: factor blends A and B separately, as the paper does, and "
+        "product blends the products B·A"
     )
-    add(
-        "--data",
-        nargs="+",
-        metavar="PATH",
-        help="where the runs' data is, if it has moved (default: where it was during training)",
-    )
-    add(
-        "--points",
-        type=bounded(int, 2),
-        default=11,
-        help="the number of blends to score on each path, including both ends",
-    )
-    add(
-        "--space",
-        choices=SPACES,
-        default="factor",
-        help="how to blend LoRA's change B·A: factor blends A and B separately, as the paper "
-        "does, and product blends the products B·A",
-    )
-    add(
-        "--save-best",
-        action="store_true",
-        help="also save the blend with the best validation score on each path",
-    )
+    add("--space", choices=SPACES, default="factor", help=about)
+    about = "also save the blend with the best validation score on each path"
+    add("--save-best", action="store_true", help=about)
     runs.add_flags(parser)
     return parser.parse_args(argv)
 
@@ -145,7 +127,7 @@ def check_has_paths(run: Finished, space: str) -> None:
             raise InputError(f"{run.folder}: {cause}; pass --space factor")
 
 
-def validation_tasks(run: Finished, args: argparse.Namespace, tasks: list[Task]) -> list[Task]:
+def validation_tasks(args: argparse.Namespace, tasks: list[Task]) -> list[Task]:
     """Copy the tasks, and replace each `test` with the examples that λ is chosen on.
 
     None of them is a test example. A task with no eval file has to use its training examples.
@@ -154,26 +136,14 @@ def validation_tasks(run: Finished, args: argparse.Namespace, tasks: list[Task])
         return tasks
     chosen = []
     for task in tasks:
-        examples, scored = [], {example.prompt for example in task.test}
-        if args.data is None or split_files(task_sources(args.data)[task.name], "eval"):
-            one = {"split": "eval", "tasks": [f"{task.name}:{task.metric}"], "already_learned": []}
-            flags = vars(args) | one | {"epochs": 1}
-            examples = eval.read_stored_tasks(run.folder, argparse.Namespace(**flags))[0].test
-        examples = [example for example in examples if example.prompt not in scored]
+        seed = (args.data_seed, task.name, "test")
+        examples = sample_rows(task.held_out.get("eval", []), args.max_test, seed)
+        examples = without_scored(examples, task.test)
         if not examples:
             say(f"{task.name} has no eval examples, so λ is chosen on a sample of its train file")
             examples = data_prep.draw(task.train, len(task.test), (args.data_seed, task.name))
         chosen.append(replace(task, test=examples))
     return chosen
-
-
-@torch.no_grad()
-def mean_loss(learner: causal_lm.Learner, task: Task, max_tokens: int) -> float:
-    total = 0.0
-    for batch in causal_lm.micro_batches(task.test, max_tokens):
-        for _, group, soft in learner.groups(batch, max_tokens):
-            total += causal_lm.answer_loss(learner.model, group, soft).item()
-    return sum(eval.gather(total)) / data_prep.answer_count(task.test)
 
 
 def barrier(shares: Sequence[float], losses: Sequence[float]) -> float:
@@ -204,11 +174,8 @@ def walk(
 ) -> list[dict[str, Any]]:
     """Score the path between each two successive learners of one run."""
     args, space = runs.flags_of(run, given), given.space
-    tokenizer, tasks = (
-        causal_lm.load_tokenizer(args, run.learners[0]),
-        eval.read_stored_tasks(run.folder, args),
-    )
-    validation = data_prep.tokenize(validation_tasks(run, args, tasks), tokenizer, args)
+    tokenizer, tasks = causal_lm.load_tokenizer(args, run.learners[0]), runs.tasks_of(run, args)
+    validation = data_prep.tokenize(validation_tasks(args, tasks), tokenizer, args)
     tasks = data_prep.tokenize(tasks, tokenizer, args)
     with tempfile.TemporaryDirectory() as scratch:  # a learner of the shape that all points have
         like = run.learners[0]
@@ -217,7 +184,6 @@ def walk(
             save_point(run.learners[0], interpolate(first, first, 0, space), space, like)
         learner = causal_lm.load_saved_learner(args, tasks + validation, like)
     predict = learner.predictor(tokenizer, args)
-    max_tokens = causal_lm.micro_batch_tokens(learner.model, args)
 
     def measure(start: Weights, end: Weights, share: float, seen: int) -> dict[str, list[float]]:
         runs.set_weights(learner, interpolate(start, end, share, space))
@@ -225,13 +191,13 @@ def walk(
         held = (eval.task_score(task, predict) for task in validation[:seen])
         return {
             "scores": scores,
-            "losses": [mean_loss(learner, task, max_tokens) for task in tasks[:seen]],
+            "losses": [predict.loss(task.test) for task in tasks[:seen]],
             "validation_scores": scores if args.split == "eval" else list(held),
         }
 
     paths, shares = [], [i / (given.points - 1) for i in range(given.points)]
     for t in range(1, len(tasks)):
-        start, end = map(runs.read_weights, run.learners[t - 1 : t + 1])
+        start, end = (runs.weights_for(learner, path) for path in run.learners[t - 1 : t + 1])
         label = f"{run.label}: {tasks[t - 1].name} to {tasks[t].name}"
         points = [
             output.part(f"{number}-{t}-{share}", partial(measure, start, end, share, t + 1))
@@ -303,7 +269,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             ],
         }
         output.finish(results, draw(results))
-    output.report(table(output.results))
+    output.report(table(output.results), "", *map(runs.described, finished))
 
 
 if __name__ == "__main__":

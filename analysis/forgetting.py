@@ -31,9 +31,10 @@ from ilora_core.cli import table_lines
 from ilora_core.model import plain
 from ilora_core.model.tokenizer import load_config
 from ilora_core.run.base_model import model_digest
-from ilora_core.run.finished import Finished
+from ilora_core.run.config import Finished
 from ilora_core.run.processes import default_dtype, device, rank, start_processes, world_size
-from ilora_core.scoring import instructions, questions
+from ilora_core.run.stream import tasks_to_score
+from ilora_core.scoring import questions
 
 _WINDOW = 256  # tokens of a --text that are read at a time
 
@@ -41,99 +42,43 @@ _WINDOW = 256  # tokens of a --text that are read at a time
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = data_prep.FlagParser(__doc__)
     add, count = parser.add_argument, bounded(int, 1)
-    add(
-        "run",
-        nargs="?",
-        type=Path,
-        metavar="RUN",
-        help="the folder of a finished run, which is measured as it was after its last task",
+    about = "the folder of a finished run, which is measured as it was after its last task"
+    add("run", nargs="?", type=Path, metavar="RUN", help=about)
+    about = "the folder of a PEFT adapter to measure in place of RUN (default: none)"
+    add("--adapter", type=Path, metavar="DIR", help=about)
+    about = "a whole model, tuned from --model, to measure in place of RUN (default: none)"
+    add("--tuned", metavar="MODEL", help=about)
+    about = "prompts of your own for both models to answer"
+    add("--ask", nargs="+", default=[], metavar="TEXT", help=about)
+    about = "the system prompt that both models get (default: the one in the training data)"
+    add("--system", metavar="TEXT", help=about)
+    about = "text files on which to report both models' loss"
+    add("--text", nargs="+", default=[], metavar="FILE", help=about)
+    about = "exit with status 1 if the KL divergence is above this (default: no limit)"
+    add("--max-kl", type=bounded(float, 0), help=about)
+    about = "the tasks to score the models on (default: the run's)"
+    add("--data", nargs="+", metavar="PATH", help=about)
+    about = (
+        "whether to ask through the model's chat template (default: as in the run, or else yes if "
+        "the model has one)"
     )
-    add(
-        "--adapter",
-        type=Path,
-        metavar="DIR",
-        help="the folder of a PEFT adapter to measure in place of RUN (default: none)",
+    add("--chat-template", action=argparse.BooleanOptionalAction, help=about)
+    about = (
+        "also measure the base model with these fractions of the fine-tuning's change; give no "
+        "number to skip that"
     )
-    add(
-        "--tuned",
-        metavar="MODEL",
-        help="a whole model, tuned from --model, to measure in place of RUN (default: none)",
-    )
-    add(
-        "--ask",
-        nargs="+",
-        default=[],
-        metavar="TEXT",
-        help="prompts of your own for both models to answer",
-    )
-    add(
-        "--system",
-        metavar="TEXT",
-        help="the system prompt that both models get (default: the one in the training data)",
-    )
-    add(
-        "--text",
-        nargs="+",
-        default=[],
-        metavar="FILE",
-        help="text files on which to report both models' loss",
-    )
-    add(
-        "--max-kl",
-        type=bounded(float, 0),
-        help="exit with status 1 if the KL divergence is above this (default: no limit)",
-    )
-    add(
-        "--data",
-        nargs="+",
-        metavar="PATH",
-        help="the tasks to score the models on (default: the run's)",
-    )
-    add(
-        "--chat-template",
-        action=argparse.BooleanOptionalAction,
-        help="whether to ask through the model's chat template (default: as in the run, or else "
-        "yes if the model has one)",
-    )
-    add(
-        "--scales",
-        nargs="*",
-        type=bounded(float, 0, 1),
-        default=[0.25, 0.5, 0.75],
-        help="also measure the base model with these fractions of the fine-tuning's change; give "
-        "no number to skip that",
-    )
-    add(
-        "--samples",
-        type=count,
-        default=48,
-        help="the number of texts that the base model writes, to measure the KL divergence on",
-    )
-    add(
-        "--sample-tokens",
-        type=count,
-        default=64,
-        help="the most tokens in each of the base model's texts, or in each turn of a chat",
-    )
-    add(
-        "--answer-tokens",
-        type=count,
-        default=64,
-        help="the most tokens in an answer to a question or an instruction",
-    )
-    add(
-        "--text-tokens",
-        type=bounded(int, 2),
-        default=16384,
-        help="the most tokens to read from each --text file",
-    )
+    add("--scales", nargs="*", type=bounded(float, 0, 1), default=[0.25, 0.5, 0.75], help=about)
+    about = "the number of texts that the base model writes, to measure the KL divergence on"
+    add("--samples", type=count, default=48, help=about)
+    about = "the most tokens in each of the base model's texts, or in each turn of a chat"
+    add("--sample-tokens", type=count, default=64, help=about)
+    about = "the most tokens in an answer to a question or an instruction"
+    add("--answer-tokens", type=count, default=64, help=about)
+    about = "the most tokens to read from each --text file"
+    add("--text-tokens", type=bounded(int, 2), default=16384, help=about)
     add("--max-test", type=count, default=50, help="score at most this many examples of each task")
-    add(
-        "--seed",
-        type=bounded(int, 0),
-        default=0,
-        help="the random seed for the texts that the base model writes",
-    )
+    about = "the random seed for the texts that the base model writes"
+    add("--seed", type=bounded(int, 0), default=0, help=about)
     runs.add_flags(parser)
     return parser.parse_args(argv)
 
@@ -172,11 +117,8 @@ def _read_tasks(
 ) -> list[Task]:
     if not run:
         tasks = data_prep.read_tasks(args) if given.data else []
-    elif args.data and not given.data and not all(Path(path).exists() for path in args.data):
-        say("No task is scored, since the run's data is gone; --data gives its present place")
-        tasks = []
     else:
-        tasks = eval.unseen_tasks(run.folder, args)
+        tasks = tasks_to_score(run.folder, vars(args))
     return [
         replace(task, test=task.test[: given.max_test]) for task in tasks if task.metric != "loss"
     ]
@@ -190,7 +132,7 @@ def _prompts(
         return Task(name, metric, [], prompts, {})
 
     general = [questions.as_asked(text, chat) for text in questions.QUESTIONS]
-    instructed = [questions.as_asked(text, chat) for text in instructions.INSTRUCTIONS]
+    instructed = [questions.as_asked(text, chat) for text in questions.INSTRUCTIONS]
     return [
         task("your prompts", "edit", given.ask),
         task("questions", "edit" if chat else "exact", general),  # exact reads only one line
@@ -330,7 +272,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         folder = run.learners[-1] if run else None
         models, count = _measure_all(given, args, folder, tasks, texts, output)
         base, tuned, name = models[0], models[-1], str(folder or given.adapter or given.tuned)
-        prompts = [*given.ask, *questions.QUESTIONS, *instructions.INSTRUCTIONS]
+        prompts = [*given.ask, *questions.QUESTIONS, *questions.INSTRUCTIONS]
         answers = [
             Answer(prompt=prompt, base=before, tuned=after)
             for prompt, before, after in zip(

@@ -29,8 +29,9 @@ import data_prep
 import eval
 from analysis.common import runs, style
 from analysis.common.benchmark_files import Subject, final_answer, read_bbh, read_mmlu, read_piqa
+from analysis.common.intervals import share_interval
 from data_prep import Example, InputError, bounded, say
-from ilora_core.data.encoding import cut_middle, encode
+from ilora_core.data.template import cut_middle, encode
 from ilora_core.data.tokens import encode_prompts
 from ilora_core.model.checks import check_logits
 from ilora_core.model.fast.cache import prefixed_batches
@@ -51,66 +52,35 @@ COLUMNS = {
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = data_prep.FlagParser(__doc__)
     add = parser.add_argument
-    add(
-        "runs",
-        nargs="*",
-        type=Path,
-        metavar="RUN",
-        help="the folders of finished runs; each is scored as it was after its last task "
-        "(default: score only --model)",
+    about = (
+        "the folders of finished runs; each is scored as it was after its last task (default: "
+        "score only --model)"
     )
-    add(
-        "--mmlu",
-        type=Path,
-        metavar="DIR",
-        help="MMLU's folder, which holds dev/ and test/ (default: skip MMLU)",
+    add("runs", nargs="*", type=Path, metavar="RUN", help=about)
+    about = "MMLU's folder, which holds dev/ and test/ (default: skip MMLU)"
+    add("--mmlu", type=Path, metavar="DIR", help=about)
+    about = "BBH's folder, which holds bbh/ and cot-prompts/ (default: skip BBH)"
+    add("--bbh", type=Path, metavar="DIR", help=about)
+    about = "PIQA's folder, which holds valid.jsonl and valid-labels.lst (default: skip PIQA)"
+    add("--piqa", type=Path, metavar="DIR", help=about)
+    about = "the subjects of MMLU and BBH to score, named as their files are (default: all)"
+    add("--subjects", nargs="+", metavar="NAME", help=about)
+    about = "score only this many questions from the start of each subject (default: all)"
+    add("--max-test", type=bounded(int, 1), help=about)
+    about = "in BBH, let the model reason step by step before it answers"
+    add("--chain-of-thought", action="store_true", help=about)
+    about = (
+        "whether to ask through the model's chat template, with the shots and the question as one "
+        "message (default: as each run was trained)"
     )
-    add(
-        "--bbh",
-        type=Path,
-        metavar="DIR",
-        help="BBH's folder, which holds bbh/ and cot-prompts/ (default: skip BBH)",
+    add("--chat-template", action=argparse.BooleanOptionalAction, help=about)
+    about = "the most tokens in a prompt; a subject whose prompts are longer gets fewer shots"
+    add("--max-prompt-tokens", type=bounded(int, 8), default=4096, help=about)
+    about = (
+        "the most tokens that the model may write for an answer (default: 16 in MMLU and 128 in "
+        "BBH, or 1024 with --chain-of-thought)"
     )
-    add(
-        "--piqa",
-        type=Path,
-        metavar="DIR",
-        help="PIQA's folder, which holds valid.jsonl and valid-labels.lst (default: skip PIQA)",
-    )
-    add(
-        "--subjects",
-        nargs="+",
-        metavar="NAME",
-        help="the subjects of MMLU and BBH to score, named as their files are (default: all)",
-    )
-    add(
-        "--max-test",
-        type=bounded(int, 1),
-        help="score only this many questions from the start of each subject (default: all)",
-    )
-    add(
-        "--chain-of-thought",
-        action="store_true",
-        help="in BBH, let the model reason step by step before it answers",
-    )
-    add(
-        "--chat-template",
-        action=argparse.BooleanOptionalAction,
-        help="whether to ask through the model's chat template, with the shots and the question "
-        "as one message (default: as each run was trained)",
-    )
-    add(
-        "--max-prompt-tokens",
-        type=bounded(int, 8),
-        default=4096,
-        help="the most tokens in a prompt; a subject whose prompts are longer gets fewer shots",
-    )
-    add(
-        "--max-answer-tokens",
-        type=bounded(int, 1),
-        help="the most tokens that the model may write for an answer (default: 16 in MMLU and 128 "
-        "in BBH, or 1024 with --chain-of-thought)",
-    )
+    add("--max-answer-tokens", type=bounded(int, 1), help=about)
     runs.add_flags(parser)
     return parser.parse_args(argv)
 
@@ -287,9 +257,8 @@ def draw(results: dict[str, Any]) -> Figure:
     for axes, column in zip(panels, columns, strict=True):
         n = sum(row["count"] for row in models[0]["subjects"][COLUMNS[column][0]].values())
         for y, (model, look) in enumerate(zip(models, looks, strict=True)):
-            p, z = model["scores"][column] / 100, 1.96
-            spread = z * (p * (1 - p) * n + z**2 / 4) ** 0.5
-            ends = [100 * (p * n + z**2 / 2 + side) / (n + z**2) for side in (-spread, spread)]
+            p = model["scores"][column] / 100
+            ends = [100 * end for end in share_interval(round(p * n), n)]
             axes.plot(ends, [y, y], color=look["color"])
             axes.plot(100 * p, y, markersize=8, **look)
         axes.axvline(models[0]["scores"][column], color="grey", linestyle=":", linewidth=1)
@@ -334,14 +303,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     if True in forms:
         content.append("chat template")
     output = runs.Output("general_benchmarks", given, finished, content)
+    notes = [runs.described(run) for run in finished]
     if not output.results:
         models = []
         for number, (label, method, args, folder) in enumerate(rows):
             model = {"label": label, "method": method, "learner": str(folder or args.model)}
             models.append(model | score_learner(args, folder, subjects, output, number))
         results = {"models": models}
-        output.finish(results, draw(results), md="\n\n".join(tables(results)) + "\n")
-    output.report(tables(output.results)[0])
+        output.finish(results, draw(results), md="\n\n".join([*tables(results), *notes]) + "\n")
+    output.report(tables(output.results)[0], *notes)
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ import eval
 from analysis.common import runs, style
 from analysis.common.runs import Weights
 from data_prep import InputError, bounded
-from ilora_core.run.finished import Finished
+from ilora_core.run.config import Finished
 from ilora_core.run.report import drawable
 
 LEARNERS = {"fast": r"fast learner, $\theta^w$", "slow": r"slow learner, $\theta^l$"}
@@ -42,37 +42,16 @@ LEARNERS = {"fast": r"fast learner, $\theta^w$", "slow": r"slow learner, $\theta
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = data_prep.FlagParser(__doc__)
     add = parser.add_argument
-    add(
-        "runs",
-        nargs="+",
-        type=Path,
-        metavar="RUN",
-        help="the folders of finished runs of ilora.py on the same data",
-    )
-    add(
-        "--data",
-        nargs="+",
-        metavar="PATH",
-        help="where the runs' data is, if it has moved (default: where it was during training)",
-    )
-    add(
-        "--stage",
-        type=bounded(int, 2),
-        default=2,
-        help="compare the learners before and after this task, where the first task is 1",
-    )
-    add(
-        "--examples",
-        type=bounded(int, 1),
-        default=16,
-        help="the number of the previous task's examples to take embeddings from",
-    )
-    add(
-        "--points",
-        type=bounded(int, 2),
-        default=7,
-        help="the number of points along each side of a landscape's grid",
-    )
+    about = "the folders of finished runs of ilora.py on the same data"
+    add("runs", nargs="+", type=Path, metavar="RUN", help=about)
+    about = "the data of a run that has no data/ folder, if it has moved (default: its place)"
+    add("--data", nargs="+", metavar="PATH", help=about)
+    about = "compare the learners before and after this task, where the first task is 1"
+    add("--stage", type=bounded(int, 2), default=2, help=about)
+    about = "the number of the previous task's examples to take embeddings from"
+    add("--examples", type=bounded(int, 1), default=16, help=about)
+    about = "the number of points along each side of a landscape's grid"
+    add("--points", type=bounded(int, 2), default=7, help=about)
     runs.add_flags(parser)
     return parser.parse_args(argv)
 
@@ -109,7 +88,7 @@ def measure(
     run: Finished, number: int, given: argparse.Namespace, output: runs.Output
 ) -> dict[str, Any]:
     args, folders = runs.flags_of(run, given), run.learners[given.stage - 2 : given.stage]
-    task = eval.read_stored_tasks(run.folder, args)[given.stage - 2]
+    task = runs.tasks_of(run, args)[given.stage - 2]
     (task,) = data_prep.tokenize([task], causal_lm.load_tokenizer(args, folders[0]), args)
     learner = causal_lm.load_saved_learner(args, [task], folders[0])
     examples = data_prep.draw(task.test, given.examples, (args.data_seed, "embed"))
@@ -219,7 +198,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             "runs": [measure(run, n, args, output) for n, run in enumerate(finished, 1)],
         }
         output.finish(results, draw(results))
-    output.report(table(output.results))
+    output.report(table(output.results), "", *map(runs.described, finished))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,8 @@
 Any flag that is not listed here, such as --data, --model or --preset, is passed on to every run. At
 the end, compare.py writes its tables into the folder. If the sweep is interrupted, run the same
 command again. You can also add methods or seeds later, and no finished run is repeated.
+
+No method trains on the model's own samples, unless you ask, as in "ilora --own-samples 128".
 """
 
 import argparse
@@ -25,7 +27,7 @@ import data_prep
 import eval
 from analysis import compare
 from data_prep import InputError, bounded, say
-from ilora_core.run.presets import ORDERS
+from ilora_core.run.settings import ORDERS
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPTS = {path.stem: path for path in [ROOT / "ilora.py", *sorted(ROOT.glob("baselines/*.py"))]}
@@ -35,53 +37,32 @@ _Main = Callable[[list[str]], object]
 def parse_flags(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[str]]:
     parser = data_prep.FlagParser(__doc__)
     add = parser.add_argument
-    add(
-        "--methods",
-        nargs="+",
-        default=list(SCRIPTS),
-        metavar="METHOD",
-        help="the methods to run. Each is the name of a training script, or the path of your own "
-        "script. To give one its own flags, put them in quotes with its name (default: ilora "
-        "and every script in baselines/)",
+    about = (
+        "the methods to run. Each is the name of a training script, or the path of your own "
+        "script. To give one its own flags, put them in quotes with its name (default: ilora and "
+        "every script in baselines/)"
     )
-    add(
-        "--seeds",
-        "--seed",
-        nargs="+",
-        type=bounded(int, 0),
-        default=[0, 1, 2],
-        help="the random seeds; every method is run once with each",
+    add("--methods", nargs="+", default=list(SCRIPTS), metavar="METHOD", help=about)
+    about = "the random seeds; every method is run once with each"
+    add("--seeds", "--seed", nargs="+", type=bounded(int, 0), default=[0, 1, 2], help=about)
+    about = (
+        "the tasks to learn, in order, each with its metric after a colon if you want to set it "
+        "(default: as the training scripts choose)"
     )
-    add(
-        "--tasks",
-        nargs="+",
-        metavar="NAME[:METRIC]",
-        help="the tasks to learn, in order, each with its metric after a colon if you want to set "
-        "it (default: as the training scripts choose)",
-    )
+    add("--tasks", nargs="+", metavar="NAME[:METRIC]", help=about)
     count = bounded(int, 1)
-    add(
-        "--orders",
-        nargs="+",
-        type=count,
-        help="the number of orders to learn --tasks in: the given order, and then shuffles of it "
-        "(default: 1)",
+    about = (
+        "the number of orders to learn --tasks in: the given order, and then shuffles of it "
+        "(default: 1)"
     )
-    add(
-        "--order",
-        nargs="+",
-        type=count,
-        metavar="N",
-        help="with --preset, the numbers of its published orders of tasks to run (default: the "
-        "preset's first order)",
+    add("--orders", nargs="+", type=count, help=about)
+    about = (
+        "with --preset, the numbers of its published orders of tasks to run (default: the preset's "
+        "first order)"
     )
-    add(
-        "--out",
-        type=Path,
-        required=True,
-        metavar="DIR",
-        help="the folder that holds all the runs and the tables",
-    )
+    add("--order", nargs="+", type=count, metavar="N", help=about)
+    about = "the folder that holds all the runs and the tables"
+    add("--out", type=Path, required=True, metavar="DIR", help=about)
     args, common = parser.parse_known_args(argv)
     counts = args.orders or [1]
     is_published = any(word.removeprefix("--preset=") in ORDERS for word in common)
@@ -138,7 +119,10 @@ def plan(args: argparse.Namespace, common: list[str]) -> dict[Path, tuple[_Main,
         own = shlex.split(method)[1:]
         flags = [*common, *own, *orders[number], "--seed", str(seed), "--out", str(folder)]
         script = runpy.run_path(str(_script(method)))
-        script["parse_flags"](flags)
+        parsed = vars(script["parse_flags"](flags))
+        # ilora.py would choose own samples for a chat model, which is unfair to the other rows.
+        if parsed.get("own_samples", 0) is None and not parsed.get("keep_prompts"):
+            flags += ["--own-samples", "0"]
         runs[folder] = script["main"], flags
     return runs
 

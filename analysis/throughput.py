@@ -35,8 +35,8 @@ from bert_forgetting.common import corpus, encoder
 from data_prep import Example, InputError, Task, answer_count, bounded, say
 from ilora_core.cli import table_lines
 from ilora_core.model.decoding import generate
-from ilora_core.run.presets import DEMO
 from ilora_core.run.processes import device, start_processes
+from ilora_core.run.settings import DEMO
 from ilora_core.run.storage import write_json
 from ilora_core.scoring.answers import complete_answer
 
@@ -231,8 +231,7 @@ def whole_run(args: argparse.Namespace) -> dict[str, Any]:
     flags, argv = vars(args) | {"data": args.data and args.data[:1]}, []
     if isinstance(args.epochs, list):
         flags["epochs"] = ",".join(map(str, args.epochs))
-    no_flags = {"mixed_precision", "reader", "keeps_best", "chosen"}
-    for name in runs.default_flags().keys() - no_flags:
+    for name in runs.default_flags().keys() - {"chosen"}:  # which is no flag
         value = flags[name]
         if value is not None and value is not False:
             values = [] if value is True else value if isinstance(value, list) else [value]

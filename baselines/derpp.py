@@ -34,6 +34,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         shared.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
     add("--memory-fraction", type=bounded(float, 0, 1), help=data_prep.MEMORY_HELP)
+    add("--memory-size", type=bounded(int, 0), metavar="N", help=data_prep.MEMORY_SIZE_HELP)
     about = "examples in each of the two batches from the replay buffer (default: the batch size)"
     add("--memory-batch-size", type=bounded(int, 1), help=about)
     about = "weight α of the MSE between the current logits and the stored ones"
@@ -60,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     run = eval.open_run(args, tasks)
     if run.results:  # this run has already finished
         return eval.report(run)
-    data_prep.warn_if_nothing_to_replay(tasks, args.memory_fraction)
+    data_prep.warn_if_nothing_to_replay(tasks, args.memory_fraction, args.memory_size)
     tokenizer = causal_lm.load_tokenizer(args)
     tasks = data_prep.tokenize(tasks, tokenizer, args)
     model = causal_lm.load_base_model(args, tasks)
@@ -72,6 +73,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     theta, grad = causal_lm.flatten_trainable(model.parameters())  # the weights as one vector
     state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
     state |= {f"logits {task.name}": torch.zeros(0) for task in tasks}  # kept on the CPU
+    state |= {f"rows {task.name}": torch.tensor(len(task.train)) for task in tasks}
     stored: dict[Example, Tensor] = {}  # the same logits, looked up by example
     recall_size = args.memory_batch_size or args.batch_size
 
@@ -82,9 +84,6 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
         target, ids = torch.cat([stored[example] for example in batch]).to(theta.device).unbind(1)
         logits = answer_logits(model, batch).gather(1, ids.long()).float()
         return (logits - target).square().mean(-1).sum()
-
-    def sample_of(task: data_prep.Task) -> list[Example]:
-        return draw_fraction(task.train, args.memory_fraction, (args.seed, "keep", task.name))
 
     max_tokens = causal_lm.micro_batch_tokens(model, args)
     backward = causal_lm.backward_into(grad, model, args)
@@ -97,8 +96,16 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
         eval.restore_weights(run, state)  # a resumed run needs the stored logits just below
         memory = []  # the replay buffer: a sample of each finished task
         for old in tasks[:t]:
-            sample = sample_of(old)
-            logits = state[f"logits {old.name}"].split([len(e.trained) for e in sample])
+            seed, key = (args.seed, "keep", old.name), f"logits {old.name}"
+            sample = draw_fraction(old.train, args.memory_fraction, seed, args.memory_size)
+            # Store the logits of a task that has just ended, or whose rows a later file corrected.
+            is_corrected = state[f"rows {old.name}"] != len(old.train)
+            if sample and (len(state[key]) != answer_count(sample) or is_corrected):
+                top_logits = partial(_top_logits, args.top_logits)
+                parts = causal_lm.map_examples(model, top_logits, sample, max_tokens, "logits")
+                state[key] = torch.cat(parts)
+                state[f"rows {old.name}"].fill_(len(old.train))
+            logits = state[key].split([len(example.trained) for example in sample])
             stored.update(zip(sample, logits, strict=True))
             memory += sample
         pool = task.train
@@ -128,13 +135,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
         eval.save_learner(run, t + 1, task.name, partial(causal_lm.save_adapter, model))
         eval.score_stage(run, t + 1, tasks, predict)
 
-        sample = sample_of(task)
-        if sample and t + 1 < len(tasks):
-            top_logits = partial(_top_logits, args.top_logits)
-            parts = causal_lm.map_examples(model, top_logits, sample, max_tokens, "logits")
-            state[f"logits {task.name}"] = torch.cat(parts)
-
-    return eval.finish(run, tasks, [task.name for task in tasks])
+    return eval.finish(run, tasks, [task.name for task in tasks], buffer=len(memory))
 
 
 if __name__ == "__main__":

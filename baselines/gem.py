@@ -35,6 +35,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         shared.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
     add("--memory-fraction", type=bounded(float, 0, 1), help=data_prep.MEMORY_HELP)
+    add("--memory-size", type=bounded(int, 0), metavar="N", help=data_prep.MEMORY_SIZE_HELP)
     about = "examples per step from which each old task's gradient comes (default: the batch size)"
     add("--memory-batch-size", type=bounded(int, 1), help=about)
     paper = {"memory_fraction": 0.1}
@@ -97,7 +98,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     run = eval.open_run(args, tasks)
     if run.results:  # this run has already finished
         return eval.report(run)
-    data_prep.warn_if_nothing_to_replay(tasks, args.memory_fraction)
+    data_prep.warn_if_nothing_to_replay(tasks, args.memory_fraction, args.memory_size)
     tokenizer = causal_lm.load_tokenizer(args)
     tasks = data_prep.tokenize(tasks, tokenizer, args)
     model = causal_lm.load_base_model(args, tasks)
@@ -121,10 +122,10 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     tasks = causal_lm.with_questions(model, tokenizer, tasks, args)  # for plain documents only
 
     for t, task in list(enumerate(tasks))[run.first_task :]:
-        memories = [  # the replay buffer: a sample of each finished task
-            draw_fraction(old.train, args.memory_fraction, (args.seed, "keep", old.name))
-            for old in tasks[:t]
-        ]
+        memories = []  # the replay buffer: a separate sample of each finished task
+        for old in tasks[:t]:
+            seed: data_prep.Seed = (args.seed, "keep", old.name)
+            memories.append(draw_fraction(old.train, args.memory_fraction, seed, args.memory_size))
         pool = task.train
         steps = data_prep.step_count(pool, args.batch_size, task.epochs)
         optimizer = torch.optim.AdamW([theta], weight_decay=0)
@@ -157,7 +158,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
         eval.save_learner(run, t + 1, task.name, partial(causal_lm.save_adapter, model))
         eval.score_stage(run, t + 1, tasks, predict)
 
-    return eval.finish(run, tasks, [task.name for task in tasks])
+    return eval.finish(run, tasks, [task.name for task in tasks], buffer=sum(map(len, memories)))
 
 
 if __name__ == "__main__":

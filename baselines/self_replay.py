@@ -14,7 +14,6 @@ Self-Generated Replay", https://arxiv.org/abs/2605.26097. docs/one-data-set.md h
 import argparse
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -41,29 +40,14 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--kl-batch-size", type=count, help="samples per step for the KL (default: batch size / 4)")
     about = "compute the KL only every N steps, with N times the samples and the weight"
     add("--kl-every", type=count, default=1, metavar="N", help=about)
-    about = (
-        "text file with one prompt per line, whose answers should not change; half of the samples "
-        "are then answers to these (default: the model writes all the prompts)"
-    )
-    add("--keep-prompts", metavar="FILE", help=about)
+    add("--keep-prompts", metavar="FILE", help=causal_lm.KEEP_PROMPTS_HELP)
     return eval.parse_flags(parser, "self_replay", argv)
-
-
-def read_prompts(path: Path) -> list[str]:
-    """Read the lines of a text file, or the `prompt` column of a table."""
-    if path.suffix.lower() in (".txt", ""):
-        texts = data_prep.read_text(path).splitlines()
-    else:
-        texts = [row["prompt"] for _, row in data_prep.read_rows(path, ["prompt"])]
-    if not any(text.strip() for text in texts):
-        raise data_prep.InputError(f"--keep-prompts {path} is empty; write one prompt a line")
-    return [text.strip() for text in texts if text.strip()]
 
 
 def main(argv: Sequence[str] | None = None) -> eval.Results:
     args = parse_flags(argv)
     tasks = data_prep.read_tasks(args)
-    texts = read_prompts(Path(args.keep_prompts)) if args.keep_prompts else []
+    texts = data_prep.read_prompts(args.keep_prompts)
     run = eval.open_run(args, tasks)
     if run.results:  # this run has already finished
         return eval.report(run)

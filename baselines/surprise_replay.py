@@ -35,6 +35,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
         shared.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
     add("--memory-fraction", type=bounded(float, 0, 1), help=data_prep.MEMORY_HELP)
+    add("--memory-size", type=bounded(int, 0), metavar="N", help=data_prep.MEMORY_SIZE_HELP)
     about = "fill the replay buffer evenly over the distinct answers, so that no label is lost"
     add("--balanced-memory", action=argparse.BooleanOptionalAction, default=True, help=about)
     about = "fraction of its own weights that the slow learner keeps at each update"
@@ -70,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     run = eval.open_run(args, tasks)
     if run.results:  # this run has already finished
         return eval.report(run)
-    data_prep.warn_if_nothing_to_replay(tasks, args.memory_fraction)
+    data_prep.warn_if_nothing_to_replay(tasks, args.memory_fraction, args.memory_size)
     tokenizer = causal_lm.load_tokenizer(args)
     tasks = data_prep.tokenize(tasks, tokenizer, args)
     model = causal_lm.load_base_model(args, tasks)
@@ -84,6 +85,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     state["slow"] = slow = theta.clone()
     state["k"] = k = torch.tensor(0)  # steps so far, over all tasks
     state |= {f"kept {task.name}": torch.zeros(0, dtype=torch.long) for task in tasks}
+    state |= {f"rows {task.name}": torch.tensor(len(task.train)) for task in tasks}
 
     def cross_entropy(batch: Sequence[data_prep.Example]) -> torch.Tensor:
         return answer_loss(model, batch)
@@ -102,10 +104,14 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
 
     for t, task in list(enumerate(tasks))[run.first_task :]:
         eval.restore_weights(run, state)  # a resumed run needs the kept indices just below
-        count = len(draw_fraction(task.train, args.memory_fraction, ()))  # as many as er.py keeps
-        if len(state[f"kept {task.name}"]) < count:
-            kept = most_surprising(model, task.train, count, max_tokens, args.balanced_memory)
-            state[f"kept {task.name}"] = kept
+        for seen in tasks[: t + 1]:  # pick from the new task, and again from one that was corrected
+            rows, kept = seen.train, state[f"kept {seen.name}"].tolist()
+            count = len(draw_fraction(rows, args.memory_fraction, (), args.memory_size))  # as er.py
+            is_corrected = state[f"rows {seen.name}"] != len(rows) or max([0, *kept]) >= len(rows)
+            if count and (not kept or is_corrected):
+                picked = most_surprising(model, rows, count, max_tokens, args.balanced_memory)
+                state[f"kept {seen.name}"] = picked
+                state[f"rows {seen.name}"].fill_(len(rows))
         memory = [old.train[i] for old in tasks[:t] for i in state[f"kept {old.name}"].tolist()]
         pool = task.train + memory
         steps = data_prep.step_count(pool, args.batch_size, task.epochs)
@@ -134,7 +140,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             eval.save_learner(run, t + 1, task.name, partial(causal_lm.save_adapter, model))
             eval.score_stage(run, t + 1, tasks, predict)
 
-    return eval.finish(run, tasks, [task.name for task in tasks])
+    return eval.finish(run, tasks, [task.name for task in tasks], buffer=len(memory))
 
 
 if __name__ == "__main__":

@@ -17,8 +17,8 @@ from pathlib import Path
 
 import data_prep
 import eval
-from bert_forgetting.common import encoder, probes, scoring
-from data_prep import InputError, bounded
+from bert_forgetting.common import encoder, flags, probes, scoring
+from data_prep import InputError
 from ilora_core.cli import show, table_lines
 from ilora_core.run.folder import open_folder, release
 
@@ -27,28 +27,12 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = data_prep.FlagParser(__doc__)
     encoder.add_flags(parser)
     add = parser.add_argument
-    add(
-        "--data",
-        metavar="DIR",
-        help="BLiMP's folder, with a .jsonl file for each paradigm, as `data_prep.py download "
-        "blimp` makes it (required)",
+    about = (
+        "BLiMP's folder, with a .jsonl file for each paradigm, as `data_prep.py download blimp` "
+        "makes it (required)"
     )
-    add(
-        "--max-test",
-        type=bounded(int, 1),
-        help="score at most this many pairs of each paradigm (default: all)",
-    )
-    add(
-        "--data-seed",
-        type=bounded(int, 0),
-        default=0,
-        help="the random seed that picks the sample of --max-test",
-    )
-    add(
-        "--out",
-        metavar="DIR",
-        help="the folder to write the results to (default: a new one under runs/)",
-    )
+    add("--data", metavar="DIR", help=about)
+    flags.add_probe_flags(parser, "pairs of each paradigm")
     args = encoder.resolve_flags(parser, "blimp", argv)
     if not args.data:
         raise InputError("--data is missing: give the folder from `data_prep.py download blimp`")

@@ -16,8 +16,8 @@ from statistics import fmean
 
 import data_prep
 import eval
-from bert_forgetting.common import encoder, probes, scoring
-from data_prep import InputError, bounded
+from bert_forgetting.common import encoder, flags, probes, scoring
+from data_prep import InputError
 from ilora_core.cli import show, table_lines
 from ilora_core.run.folder import open_folder, release
 
@@ -26,35 +26,18 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = data_prep.FlagParser(__doc__)
     encoder.add_flags(parser)
     add = parser.add_argument
-    add(
-        "--data",
-        metavar="DIR",
-        help="LAMA's folder, with relations.jsonl, the facts and the list of words, as "
-        "`data_prep.py download lama` makes it (required)",
+    about = (
+        "LAMA's folder, with relations.jsonl, the facts and the list of words, as `data_prep.py "
+        "download lama` makes it (required)"
     )
-    add(
-        "--own-answers",
-        action="store_true",
-        help="let the model choose only among the answers that occur in a fact's relation, such "
-        "as places of birth. If a lost score comes back, the model had only come to prefer other "
-        "kinds of word",
+    add("--data", metavar="DIR", help=about)
+    about = (
+        "let the model choose only among the answers that occur in a fact's relation, such as "
+        "places of birth. If a lost score comes back, the model had only come to prefer other "
+        "kinds of word"
     )
-    add(
-        "--max-test",
-        type=bounded(int, 1),
-        help="score at most this many facts of each relation (default: all)",
-    )
-    add(
-        "--data-seed",
-        type=bounded(int, 0),
-        default=0,
-        help="the random seed that picks the sample of --max-test",
-    )
-    add(
-        "--out",
-        metavar="DIR",
-        help="the folder to write the results to (default: a new one under runs/)",
-    )
+    add("--own-answers", action="store_true", help=about)
+    flags.add_probe_flags(parser, "facts of each relation")
     args = encoder.resolve_flags(parser, "lama", argv)
     if not args.data:
         raise InputError("--data is missing: give the folder from `data_prep.py download lama`")

@@ -18,7 +18,7 @@ from statistics import fmean, pstdev
 
 import data_prep
 import eval
-from bert_forgetting.common import encoder, probes, scoring
+from bert_forgetting.common import encoder, flags, probes, scoring
 from data_prep import InputError
 from ilora_core.cli import show, table_lines
 from ilora_core.run.folder import open_folder, release
@@ -27,16 +27,9 @@ from ilora_core.run.folder import open_folder, release
 def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = data_prep.FlagParser(__doc__)
     encoder.add_flags(parser)
-    parser.add_argument(
-        "--data",
-        metavar="DIR",
-        help="the folder that holds memory_colors.jsonl and templates.txt (required)",
-    )
-    parser.add_argument(
-        "--out",
-        metavar="DIR",
-        help="the folder to write the results to (default: a new one under runs/)",
-    )
+    about = "the folder that holds memory_colors.jsonl and templates.txt (required)"
+    parser.add_argument("--data", metavar="DIR", help=about)
+    flags.add_probe_flags(parser)
     args = encoder.resolve_flags(parser, "memory_colors", argv)
     if not args.data:
         raise InputError("--data is missing: give the folder that holds memory_colors.jsonl")

@@ -35,12 +35,8 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     corpus.add_flags(parser, lr=3e-4)
     probes.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
-    add(
-        "--bottleneck",
-        type=bounded(int, 1),
-        default=64,
-        help="the number of dimensions that each adapter projects down to",
-    )
+    about = "the number of dimensions that each adapter projects down to"
+    add("--bottleneck", type=bounded(int, 1), default=64, help=about)
     return encoder.resolve_flags(parser, "mlm_adapters", argv)
 
 

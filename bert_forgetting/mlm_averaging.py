@@ -33,13 +33,11 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     corpus.add_flags(parser)
     probes.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
-    add(
-        "--beta",
-        type=bounded(float, 0, 1),
-        default=1.0,
-        help="1 gives every step the same weight in the mean. Below 1, the mean is an exponential "
-        "moving average that keeps this share of itself at each step",
+    about = (
+        "1 gives every step the same weight in the mean. Below 1, the mean is an exponential "
+        "moving average that keeps this share of itself at each step"
     )
+    add("--beta", type=bounded(float, 0, 1), default=1.0, help=about)
     return encoder.resolve_flags(parser, "mlm_averaging", argv)
 
 

@@ -34,18 +34,10 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     corpus.add_flags(parser)
     probes.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
-    add(
-        "--ewc-weight",
-        type=bounded(float, 0),
-        default=100.0,
-        help="λ, the strength of the penalty for changing important weights",
-    )
-    add(
-        "--fisher-examples",
-        type=bounded(int, 1),
-        default=256,
-        help="the number of general texts on which each weight's importance is measured",
-    )
+    about = "λ, the strength of the penalty for changing important weights"
+    add("--ewc-weight", type=bounded(float, 0), default=100.0, help=about)
+    about = "the number of general texts on which each weight's importance is measured"
+    add("--fisher-examples", type=bounded(int, 1), default=256, help=about)
     return encoder.resolve_flags(parser, "mlm_ewc", argv)
 
 

@@ -38,48 +38,23 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     corpus.add_flags(parser, lr=1e-3)
     probes.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
-    add(
-        "--rehearsal-share",
-        type=bounded(float, 0, 0.9),
-        default=0.1,
-        help="the fraction of each batch that is general text in place of captions",
+    about = "the fraction of each batch that is general text in place of captions"
+    add("--rehearsal-share", type=bounded(float, 0, 0.9), default=0.1, help=about)
+    about = (
+        "the number of general texts on which each step compares the two learners' hidden states "
+        "(default: a quarter of --batch-size)"
     )
-    add(
-        "--memory-batch-size",
-        type=bounded(int, 1),
-        help="the number of general texts on which each step compares the two learners' hidden "
-        "states (default: a quarter of --batch-size)",
-    )
-    add(
-        "--gamma",
-        type=bounded(float, 0),
-        default=1.0,
-        help="the weight of the loss that keeps the two learners' hidden states close",
-    )
-    add(
-        "--beta",
-        type=bounded(float, 0, 1),
-        default=0.9,
-        help="the share of its own weights that the slow learner keeps at each step",
-    )
-    add(
-        "--learner",
-        choices=["slow", "fast"],
-        default="slow",
-        help="whether to score and save the moving average (slow) or the trained weights (fast)",
-    )
-    add(
-        "--lora-rank",
-        type=bounded(int, 1),
-        default=8,
-        help="the rank of LoRA's change B·A; a higher rank trains more weights",
-    )
-    add(
-        "--lora-alpha",
-        type=bounded(int, 1),
-        default=16,
-        help="LoRA's change B·A is multiplied by this number, divided by the rank",
-    )
+    add("--memory-batch-size", type=bounded(int, 1), help=about)
+    about = "the weight of the loss that keeps the two learners' hidden states close"
+    add("--gamma", type=bounded(float, 0), default=1.0, help=about)
+    about = "the share of its own weights that the slow learner keeps at each step"
+    add("--beta", type=bounded(float, 0, 1), default=0.9, help=about)
+    about = "whether to score and save the moving average (slow) or the trained weights (fast)"
+    add("--learner", choices=["slow", "fast"], default="slow", help=about)
+    about = "the rank of LoRA's change B·A; a higher rank trains more weights"
+    add("--lora-rank", type=bounded(int, 1), default=8, help=about)
+    about = "LoRA's change B·A is multiplied by this number, divided by the rank"
+    add("--lora-alpha", type=bounded(int, 1), default=16, help=about)
     return encoder.resolve_flags(parser, "mlm_ilora", argv)
 
 

@@ -32,12 +32,8 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     corpus.add_flags(parser)
     probes.add_flags(parser)
     add = parser.add_argument_group("method").add_argument
-    add(
-        "--rehearsal-share",
-        type=bounded(float, 0, 0.9),
-        default=0.25,
-        help="the fraction of each batch that is general text in place of captions",
-    )
+    about = "the fraction of each batch that is general text in place of captions"
+    add("--rehearsal-share", type=bounded(float, 0, 0.9), default=0.25, help=about)
     return encoder.resolve_flags(parser, "mlm_rehearsal", argv)
 
 

@@ -97,109 +97,69 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     corpus.add_flags(parser)
     probes.add_flags(parser)
     count, names = bounded(int, 1), list(dict.fromkeys(glue.TASKS + superglue.TASKS))
-    add(
-        "--glue",
-        metavar="DIR",
-        help="the folder of GLUE's tasks, to fine-tune and score every model on them (default: "
-        "skip GLUE)",
+    about = (
+        "the folder of GLUE's tasks, to fine-tune and score every model on them (default: skip "
+        "GLUE)"
     )
-    add(
-        "--superglue",
-        metavar="DIR",
-        help="the folder of SuperGLUE's tasks, to fine-tune and score every model on them "
-        "(default: skip SuperGLUE)",
+    add("--glue", metavar="DIR", help=about)
+    about = (
+        "the folder of SuperGLUE's tasks, to fine-tune and score every model on them (default: "
+        "skip SuperGLUE)"
     )
-    add(
-        "--methods",
-        nargs="+",
-        type=_script_name,
-        choices=METHODS,
-        metavar="METHOD",
-        help="the training scripts to run, out of %(choices)s. The others are compared with mlm, "
-        "so it always runs (default: mlm alone)",
+    add("--superglue", metavar="DIR", help=about)
+    about = (
+        "the training scripts to run, out of %(choices)s. The others are compared with mlm, so it "
+        "always runs (default: mlm alone)"
     )
-    add(
-        "--tasks",
-        nargs="+",
-        choices=names,
-        metavar="TASK",
-        help="the tasks of GLUE and SuperGLUE to fine-tune on, out of %(choices)s (default: all "
-        "whose folder is there)",
+    add("--methods", nargs="+", type=_script_name, choices=METHODS, metavar="METHOD", help=about)
+    about = (
+        "the tasks of GLUE and SuperGLUE to fine-tune on, out of %(choices)s (default: all whose "
+        "folder is there)"
     )
-    add(
-        "--seeds",
-        "--seed",
-        nargs="+",
-        type=bounded(int, 0),
-        default=[0],
-        help="the random seeds; training and fine-tuning are repeated for each",
+    add("--tasks", nargs="+", choices=names, metavar="TASK", help=about)
+    about = "the random seeds; training and fine-tuning are repeated for each"
+    add("--seeds", "--seed", nargs="+", type=bounded(int, 0), default=[0], help=about)
+    about = (
+        "the learning rate for training on captions (default: 5e-5, but 3e-4 for mlm_adapters and "
+        "1e-3 for mlm_ilora)"
     )
-    add(
-        "--lr",
-        type=bounded(float, 0),
-        help="the learning rate for training on captions (default: 5e-5, but 3e-4 for "
-        "mlm_adapters and 1e-3 for mlm_ilora)",
+    add("--lr", type=bounded(float, 0), help=about)
+    about = (
+        "the number of epochs of fine-tuning on each task (default: 3, but 10 for CB, COPA and WSC)"
     )
-    add(
-        "--task-epochs",
-        type=count,
-        help="the number of epochs of fine-tuning on each task (default: 3, but 10 for CB, COPA "
-        "and WSC)",
+    add("--task-epochs", type=count, help=about)
+    about = "the learning rate for fine-tuning on each task (default: 2e-5)"
+    add("--task-lr", type=bounded(float, 0), help=about)
+    about = "fine-tune on at most this many questions of each task (default: all)"
+    add("--max-train", type=count, help=about)
+    about = (
+        "score each finished model on at most this many questions of each task, facts of each LAMA "
+        "relation and pairs of each BLiMP paradigm (default: all)"
     )
-    add(
-        "--task-lr",
-        type=bounded(float, 0),
-        help="the learning rate for fine-tuning on each task (default: 2e-5)",
+    add("--max-test", type=count, help=about)
+    about = (
+        "score each finished model on at most this many sentence pairs of each BLiMP paradigm "
+        "(default: --max-test)"
     )
-    add(
-        "--max-train",
-        type=count,
-        help="fine-tune on at most this many questions of each task (default: all)",
+    add("--max-pairs", type=count, help=about)
+    about = (
+        "score each finished model on at most this many facts of each LAMA relation (default: "
+        "--max-test)"
     )
-    add(
-        "--max-test",
-        type=count,
-        help="score each finished model on at most this many questions of each task, facts of "
-        "each LAMA relation and pairs of each BLiMP paradigm (default: all)",
+    add("--max-facts", type=count, help=about)
+    about = "the fraction of each batch that is general text in mlm_rehearsal (default: 0.25)"
+    add("--rehearsal-share", type=bounded(float, 0, 0.9), help=about)
+    about = "the strength of mlm_ewc's penalty for changing important weights (default: 100)"
+    add("--ewc-weight", type=bounded(float, 0), help=about)
+    about = (
+        "the number of general texts on which mlm_ewc measures each weight's importance (default: "
+        "256)"
     )
-    add(
-        "--max-pairs",
-        type=count,
-        help="score each finished model on at most this many sentence pairs of each BLiMP "
-        "paradigm (default: --max-test)",
-    )
-    add(
-        "--max-facts",
-        type=count,
-        help="score each finished model on at most this many facts of each LAMA relation "
-        "(default: --max-test)",
-    )
-    add(
-        "--rehearsal-share",
-        type=bounded(float, 0, 0.9),
-        help="the fraction of each batch that is general text in mlm_rehearsal (default: 0.25)",
-    )
-    add(
-        "--ewc-weight",
-        type=bounded(float, 0),
-        help="the strength of mlm_ewc's penalty for changing important weights (default: 100)",
-    )
-    add(
-        "--fisher-examples",
-        type=count,
-        help="the number of general texts on which mlm_ewc measures each weight's importance "
-        "(default: 256)",
-    )
-    add(
-        "--adapters-lr",
-        type=bounded(float, 0),
-        help="the learning rate of mlm_adapters alone (default: --lr if it is given, else 3e-4)",
-    )
-    add(
-        "--ilora-lr",
-        type=bounded(float, 0),
-        help="the learning rate of mlm_ilora alone (default: --lr if it is given, else 1e-3)",
-    )
+    add("--fisher-examples", type=count, help=about)
+    about = "the learning rate of mlm_adapters alone (default: --lr if it is given, else 3e-4)"
+    add("--adapters-lr", type=bounded(float, 0), help=about)
+    about = "the learning rate of mlm_ilora alone (default: --lr if it is given, else 1e-3)"
+    add("--ilora-lr", type=bounded(float, 0), help=about)
     flags, typed = parser.parse_flags(argv)
     flags["demo"] = not any(flags[name] for name in _NOT_IN_THE_DEMO)  # a resumed run keeps its own
     args = encoder.resolved("study", flags | _DEMO_DEFAULTS if flags["demo"] else flags, typed)

@@ -1,9 +1,11 @@
-"""All of I-LoRA (interpolation-based LoRA) in one file, beside plain fine-tuning.
+"""All of I-LoRA (interpolation-based LoRA) in one file, beside plain fine-tuning and replay.
 
-    python examples/minimal.py [the name of a Hugging Face model]
+    python examples/minimal.py  # three made-up tasks
+    python examples/minimal.py MODEL --data DIR --out RESULTS
 
 A model that is fine-tuned on a new task tends to lose the tasks that it learned before. This script
-makes up three tasks, and prints the model's score on all of them after it has learned each one.
+learns tasks in turn, and prints the model's score on all of them after each one. It uses nothing
+else of the project, so you can copy it and make it yours.
 
 LoRA (low-rank adaptation) is a cheap way to fine-tune. It freezes a weight matrix W, and uses
 W + (alpha / r)·B·A in its place. A has only r rows and B only r columns, so the two are tiny beside
@@ -25,11 +27,19 @@ memory and the slow one the long-term memory, hence θ^w and θ^l. This file tak
 the project's main script, ilora.py, and uses the same random seeds.
 """
 
+import argparse
 import copy
+import csv
 import itertools
+import json
 import math
 import random
 import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -38,9 +48,14 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-BATCH_SIZE, LR, WARMUP, TEST_SIZE = 8, 2e-3, 0.2, 20  # LR is reached after 20% of a task
+BATCH_SIZE, LR, WARMUP = 8, 2e-3, 0.2  # LR is reached after 20% of a task, and suits a small model
+# For each method: the fraction of a task that is kept for replay, β and γ. With β = 0 the slow
+# learner equals the fast one.
+METHODS = {"plain-tuning": (0, 0, 0), "replay": (0.1, 0, 0), "I-LoRA": (0.1, 0.9, 1)}
 WORDS = ["dog cat horse lion sheep tiger wolf", "red blue green pink black white brown"]
 WORDS += ["apple banana lemon cherry grape peach pear"]
+Rows = list[tuple[str, str]]  # each prompt and its answer
+Stream = dict[str, tuple[Rows, Rows]]  # for each task, its training rows and its test rows
 Examples = list[tuple[list[int], list[int]]]  # the tokens of each prompt and its answer
 
 
@@ -52,26 +67,74 @@ def draw(items: list, count: int, *seed: int | str) -> list:
     return random.Random(repr(seed)).sample(items, min(count, len(items)))
 
 
-def make_stream(tokenizer: PreTrainedTokenizerBase, size: int = 260) -> dict[str, Examples]:
+def make_stream(size: int = 260) -> Stream:
     """Make three tasks, which ask for the first, the second and the last word of a list.
 
-    One prompt is "List: pear dog red\\nThe second word:", and its answer is " dog". The tasks
+    One prompt is "List: pear dog red\\nThe second word:", and its answer is "dog". The tasks
     use the same lists and want different answers, so each tends to overwrite the one before.
     """
     lists = draw(list(itertools.product(*map(str.split, WORDS))), size, "lists")
     lists = [draw(list(words), 3, "order", n) for n, words in enumerate(lists)]
-    stream: dict[str, Examples] = {"first": [], "second": [], "last": []}
-    for (place, name), words in itertools.product(enumerate(stream), lists):
-        prompt = tokenizer.encode(f"List: {' '.join(words)}\nThe {name} word:")
-        answer = tokenizer.encode(f" {words[place]}", add_special_tokens=False)
-        stream[name].append((prompt, [*answer, tokenizer.eos_token_id]))
+    stream = {}
+    for place, name in enumerate(["first", "second", "last"]):
+        rows = [(f"List: {' '.join(words)}\nThe {name} word:", words[place]) for words in lists]
+        stream[name] = rows[20:], rows[:20]
     return stream
 
 
-def padded(rows: list[list[int]], value: int) -> torch.Tensor:
-    """Pad the rows on the right. No mask is needed, since a token sees only those before it."""
+def read_rows(path: Path) -> Rows:
+    """Read a file with a row such as {"prompt": "Is it open?", "answer": "Yes."} on each line."""
+    if not path.is_file():
+        sys.exit(f"error: {path} is missing; a task's folder needs train.jsonl and test.jsonl")
+    rows = []
+    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+        try:
+            if line.strip():
+                row = json.loads(line)
+                rows.append((row["prompt"].lstrip(), row["answer"].strip()))
+        except (ValueError, LookupError, TypeError, AttributeError):
+            sys.exit(f'error: {path}, line {number}: write {{"prompt": "...", "answer": "..."}}')
+    return [(prompt, answer) for prompt, answer in rows if prompt and answer]
+
+
+def read_stream(folder: Path, names: Sequence[str] | None) -> Stream:
+    """Read each task from NAME/train.jsonl and NAME/test.jsonl, or else from NAME.jsonl."""
+    paths = {path.stem: path for path in folder.glob("[!.]*.jsonl")}
+    paths |= {path.parent.name: path.parent for path in folder.glob("*/*.jsonl")}
+    if not paths or "test" in paths or set(names or []) - paths.keys():
+        sys.exit(f"error: {folder} must hold NAME/train.jsonl or NAME.jsonl for each of --tasks")
+    stream = {}
+    for name in names or sorted(paths):
+        if paths[name].is_dir():
+            train, test = (read_rows(paths[name] / f"{split}.jsonl") for split in ("train", "test"))
+        else:  # a tenth of the rows is held out
+            train = read_rows(paths[name])
+            test = draw(train, math.ceil(len(train) / 10), "test", name)
+        scored = {prompt for prompt, _ in test}
+        train = [(prompt, answer) for prompt, answer in train if prompt not in scored]
+        if not train or not test:
+            sys.exit(f"error: {paths[name]} needs test rows, and other rows to train on; add some")
+        stream[name] = train, test
+    return stream
+
+
+def tokenize(tokenizer: PreTrainedTokenizerBase, rows: Rows) -> Examples:
+    """An answer follows its prompt after a space, and the end token teaches the model to stop."""
+    examples = []
+    for prompt, answer in rows:
+        spaced = answer if prompt[-1].isspace() else f" {answer}"
+        answer_ids = tokenizer.encode(spaced, add_special_tokens=False, split_special_tokens=True)
+        prompt_ids = tokenizer.encode(prompt, split_special_tokens=True)
+        examples.append((prompt_ids, [*answer_ids, tokenizer.eos_token_id]))
+    return examples
+
+
+def padded(rows: list[list[int]], value: int, side: str = "right") -> torch.Tensor:
+    """Padding on the right needs no mask, since a token sees only those before it."""
     tensors = [torch.tensor(row) for row in rows]
-    return pad_sequence(tensors, batch_first=True, padding_value=value).to(DEVICE)
+    return pad_sequence(tensors, batch_first=True, padding_value=value, padding_side=side).to(
+        DEVICE
+    )
 
 
 def inputs(batch: Examples) -> dict[str, torch.Tensor]:
@@ -87,24 +150,24 @@ def hidden_states(model: torch.nn.Module, batch: Examples) -> torch.Tensor:
     return model(ids.clamp(min=0), output_hidden_states=True).hidden_states[-1][ids >= 0]
 
 
-@torch.no_grad()
-def accuracy(model: torch.nn.Module, examples: Examples) -> float:
-    """Return the percentage of examples where the model would write exactly the right answer.
-
-    That is so when each token of the answer is the likeliest one, which one forward pass shows.
-    """
-    batch = inputs(examples)
-    # The logits at one position predict the token at the next.
-    guesses, labels = model(batch["input_ids"]).logits[:, :-1].argmax(-1), batch["labels"][:, 1:]
-    return 100 * ((guesses == labels) | (labels == -100)).all(1).float().mean().item()
+def predict(model: Any, tokenizer: PreTrainedTokenizerBase, rows: Rows) -> list[str]:
+    """Return the model's answer to each prompt. It always writes its likeliest token."""
+    examples, end, answers = tokenize(tokenizer, rows), tokenizer.eos_token_id, []
+    greedy = {"do_sample": False, "eos_token_id": end, "pad_token_id": end}
+    greedy["max_new_tokens"] = max(len(answer) for _, answer in examples)
+    for start in range(0, len(examples), 32):
+        ids = padded([prompt for prompt, _ in examples[start : start + 32]], -1, side="left")
+        output = model.generate(ids.clamp(min=0), attention_mask=(ids >= 0).long(), **greedy)
+        answers += tokenizer.batch_decode(output[:, ids.shape[1] :], skip_special_tokens=True)
+    return [answer.strip() for answer in answers]
 
 
 def learn(
-    model_name: str, stream: dict[str, Examples], fraction: float, beta: float, gamma: float = 1
-) -> tuple[torch.nn.Module, list[list[float]]]:
-    """Learn the tasks in turn, and keep `fraction` of each in the replay buffer.
+    model_name: str, tasks: dict[str, Examples], fraction: float, beta: float, gamma: float
+) -> Iterator[torch.nn.Module]:
+    """Learn the tasks in turn, in one pass each, and keep `fraction` of each in the replay buffer.
 
-    Returns the slow learner, and its scores: after each task, one row with a score for every task.
+    Yields the slow learner after each task.
     """
     base = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
     torch.manual_seed(0)
@@ -115,10 +178,9 @@ def learn(
     theta_w = [weight for weight in fast.parameters() if weight.requires_grad]
     theta_l = [weight for weight in slow.parameters() if weight.requires_grad]
     replay_buffer: Examples = []  # 1: the buffer M starts empty
-    k, scores = 0, []  # k counts the steps of all tasks together
+    k = 0  # it counts the steps of all tasks together
 
-    for t, (name, examples) in enumerate(stream.items()):  # 2: for each task
-        train = examples[TEST_SIZE:]
+    for t, (name, train) in enumerate(tasks.items()):  # 2: for each task
         pool = train + replay_buffer
         pool = draw(pool, len(pool), 0, t, "epoch", 0)  # drawing all of them shuffles them
         steps = math.ceil(len(pool) / BATCH_SIZE)
@@ -131,7 +193,7 @@ def learn(
             cross_entropy = fast(**inputs(batch)).loss  # 6: L_CE, the cross-entropy
 
             mse = torch.zeros(())  # 7: the second loss, which is zero during the first task
-            if replay_buffer:  # 8: it takes a small batch x_m of its own, of old examples alone
+            if replay_buffer and gamma:  # 8: it takes a small batch x_m of old examples alone
                 recalled = draw(replay_buffer, BATCH_SIZE // 4, 0, "recall", t, step)
                 with torch.no_grad():
                     z = hidden_states(slow, recalled)  # 9: z_m = f_o(x_m; θ^l)
@@ -148,21 +210,54 @@ def learn(
             for slow_weight, fast_weight in zip(theta_l, theta_w, strict=True):
                 slow_weight.data.lerp_(fast_weight.data, 1 - kept)  # 14: θ^l ← β·θ^l + (1−β)·θ^w
         # 15: the task's steps end
-        replay_buffer += draw(train, round(fraction * len(train)), 0, "keep", name)  # 16: M grows
-        scores.append([accuracy(slow, task[:TEST_SIZE]) for task in stream.values()])
-    return slow, scores  # 17: all tasks are learned
+        count = max(round(fraction * len(train)), 1) if fraction else 0
+        replay_buffer += draw(train, count, 0, "keep", name)  # 16: M grows
+        yield slow  # 17: after the last task, this is the result
 
 
-def main(model_name: str = "HuggingFaceTB/SmolLM2-135M") -> None:
-    stream = make_stream(AutoTokenizer.from_pretrained(model_name))
-    # With no replay buffer and β = 0, the slow learner equals the fast one. That is plain LoRA.
-    for method, fraction, beta in [("plain tuning", 0, 0), ("I-LoRA", 0.1, 0.9)]:
-        print(f"\nLearning three tasks in turn by {method}", flush=True)
-        _, scores = learn(model_name, stream, fraction, beta)
-        print(f"{'% right on':14}", *(f"{name:>6}" for name in stream))
-        for name, row in zip(stream, scores, strict=True):
-            print(f"after {name:8}", *(f"{score:6.0f}" for score in row))
+def score(predictions: list[str], rows: Rows, path: Path) -> float:
+    """Return the percentage of exactly right answers, and save the answers for other metrics."""
+    records = [
+        {"prompt": prompt, "answer": answer, "prediction": prediction}
+        for (prompt, answer), prediction in zip(rows, predictions, strict=True)
+    ]
+    path.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
+    return 100 * fmean(record["prediction"] == record["answer"] for record in records)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
+    add = parser.add_argument
+    add("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M", help="its name, or its folder")
+    add("--data", type=Path, help="folder with NAME/train.jsonl and test.jsonl for each task")
+    add("--tasks", nargs="+", metavar="NAME", help="the tasks in order (default: sorted by name)")
+    about = "new folder for the answers and the scores (default: one under runs/)"
+    add("--out", type=Path, default=time.strftime("runs/minimal-%Y%m%d-%H%M%S"), help=about)
+    args = parser.parse_args(argv)
+    if args.out.exists() and (args.out.is_file() or any(args.out.iterdir())):
+        sys.exit(f"error: --out {args.out} is not an empty folder; choose a new one")
+    stream = read_stream(args.data, args.tasks) if args.data else make_stream()
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    tasks = {name: tokenize(tokenizer, train) for name, (train, _) in stream.items()}
+
+    for method, settings in METHODS.items():
+        print(f"\nLearning the tasks in turn by {method}")
+        print(f"{'% right on':20}", *(f"{name:>10}" for name in stream), flush=True)
+        folder, matrix = args.out / method, []
+        folder.mkdir(parents=True)
+        learners = zip(stream, learn(args.model, tasks, *settings), strict=True)
+        for stage, (learned, model) in enumerate(learners, 1):
+            scores = [
+                score(predict(model, tokenizer, test), test, folder / f"{stage}-{name}.jsonl")
+                for name, (_, test) in stream.items()
+            ]
+            print(f"after {learned:14}", *(f"{value:10.0f}" for value in scores), flush=True)
+            matrix.append([learned, *scores])
+        with (folder / "scores.csv").open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerows([["after", *stream], *matrix])
+    print(f"\nFor Acc and BWT, type: python eval.py matrix {folder / 'scores.csv'}")
+    print(f"For other metrics, give a .jsonl file of {folder} to: python eval.py predictions")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

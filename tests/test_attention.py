@@ -24,7 +24,7 @@ from test_causal_lm import assert_same_value_and_gradient, awkward_batch
 
 import causal_lm
 from analysis.throughput import peak_bytes
-from ilora_core.model.fast import attention
+from ilora_core.model.fast import packing
 from ilora_core.model.fast.cache import prefixed_batches
 from ilora_core.model.fast.packing import is_fast, use_fast_path
 
@@ -152,7 +152,7 @@ def test_unfused_attention_keeps_no_weights_for_the_backward_pass():
     q, kept = torch.randn(1, 2, 256, 4, requires_grad=True), []
 
     def layers(count):
-        kept[:] = [attention.attention(q, q, q, None, attention.Rule(softcap=5.0)) for _ in count]
+        kept[:] = [packing.attention(q, q, q, None, packing.Rule(softcap=5.0)) for _ in count]
 
     weights = 4 * 2 * 256**2
     assert peak_bytes(lambda: layers(range(4))) < peak_bytes(lambda: layers(range(1))) + weights

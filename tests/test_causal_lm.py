@@ -30,10 +30,9 @@ import causal_lm
 from analysis.throughput import peak_bytes
 from data_prep import Example, InputError
 from ilora_core.model import decoding
-from ilora_core.model.fast import drafting, kernels, packing
-from ilora_core.model.fast.attention import Rule
+from ilora_core.model.fast import cache, kernels, packing
 from ilora_core.model.fast.cache import Cache
-from ilora_core.model.fast.packing import Prefix, is_fast, use_fast_path
+from ilora_core.model.fast.packing import Prefix, Rule, is_fast, use_fast_path
 
 FAST = {"llama", "qwen2", "qwen3", "gpt2", "gpt_neox", "granite", "mistral", "gemma2", "gpt_oss"}
 
@@ -364,7 +363,7 @@ def test_text_equals_stock_whatever_is_guessed(pair, share_right, monkeypatch):
         ahead = truth[len(tokens) :][: rng.randint(most // 2, most)]
         return [token if rng.random() < share_right else (token + 1) % 250 for token in ahead]
 
-    monkeypatch.setattr(drafting, "_draft", guess)
+    monkeypatch.setattr(cache, "_draft", guess)
     texts = dict(generate(ours, tokenizer, parse("--max-answer-tokens", limit), batch))
     expected = [stock_text(stock, tokenizer, example.prompt_ids, limit) for example in batch]
     assert texts == dict(enumerate(expected))
@@ -384,9 +383,7 @@ def test_text_equals_stock_whatever_is_guessed(pair, share_right, monkeypatch):
     ],
 )
 def test_a_guess_follows_the_longest_then_the_latest_match(text, most, expected):
-    assert drafting._draft(drafting._as_text([-2, -1, *text.encode()]), most) == list(
-        expected.encode()
-    )
+    assert cache._draft(cache._as_text([-2, -1, *text.encode()]), most) == list(expected.encode())
 
 
 def watch_texts(monkeypatch, watch):

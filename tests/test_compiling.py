@@ -26,7 +26,7 @@ import causal_lm
 import eval
 from data_prep import InputError
 from ilora_core.model import loading
-from ilora_core.model.fast import compiling
+from ilora_core.model.fast import kernels
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +47,7 @@ def assert_one_graph_trains_as_no_graph_does(flags, folder, monkeypatch, *extra)
     argv += ["--memory-fraction", 0.5, "--micro-batch-tokens", 70, "--dtype", "float32", *extra]
     script("ilora").main([*map(str, argv), "--out", str(folder / "plain")])
 
-    after_each_step, blocks, end_step, forward = [], set(), eval.end_step, compiling._forward
+    after_each_step, blocks, end_step, forward = [], set(), eval.end_step, kernels._forward
 
     def count_graphs(*args, **terms):
         after_each_step.append(graphs())
@@ -61,7 +61,7 @@ def assert_one_graph_trains_as_no_graph_does(flags, folder, monkeypatch, *extra)
         return forward(block, plain, run, *args, **named)
 
     monkeypatch.setattr(eval, "end_step", count_graphs)
-    monkeypatch.setattr(compiling, "_forward", watched)
+    monkeypatch.setattr(kernels, "_forward", watched)
     script("ilora").main([*map(str, argv), "--compile", "--out", str(folder / "compiled")])
     assert set(after_each_step) == {1} and graphs() == 1 and not counters["graph_break"]
     assert len(blocks) == 12 and counters["inductor"]
@@ -78,7 +78,7 @@ def test_inductor_makes_one_graph_for_every_layer_and_length(flags, tmp_path, mo
 
 
 def compiled_and_stock(family, folder, monkeypatch, backend, *flags):
-    compile_layers = partial(compiling.compile_layers, backend=backend)
+    compile_layers = partial(kernels.compile_layers, backend=backend)
     monkeypatch.setattr(loading, "compile_layers", compile_layers)
     args = parse("--model", make_model(family, folder), "--compile", *flags)
     stock = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")

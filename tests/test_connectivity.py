@@ -160,10 +160,7 @@ def test_a_learner_with_no_path_is_refused(trained, name, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_changed_data_or_another_model_is_refused(trained, toy_data, tiny_bert, tmp_path):
-    run, data = trained("seq", *GRADED), shutil.copytree(toy_data, tmp_path / "data")
-    write_rows(data / "copy/test.jsonl", toy_rows("copy", 3))
-    with pytest.raises(InputError, match="the content of copy/test"):
-        analyse(tmp_path / "out", run, "--data", data)
+def test_another_model_is_refused(trained, tiny_bert, tmp_path):
+    run = trained("seq", *GRADED)
     with pytest.raises(InputError, match="is not the base model"):
         analyse(tmp_path / "out", run, "--model", tiny_bert)

@@ -129,11 +129,12 @@ def test_a_stored_run_that_took_a_table_for_plain_text_still_opens(mlm_flags, tm
     path.write_text(table.replace(",", "<unk>,"), encoding="utf-8")  # gives its lines as texts
     mlm.main([*mlm_flags, "--captions", str(path), "--out", str(out)])
     path.write_text(table, encoding="utf-8")
-    mlm.main(["--out", str(out)])
-    assert "keeps its own reading" in capsys.readouterr().err and results(out)["kept_step"] == 4
-    path.write_text(table + "9.jpg,One more", encoding="utf-8")
     with pytest.raises(InputError, match="content of --captions differs"):
         mlm.main(["--out", str(out)])
+    config = json.loads((out / "config.json").read_bytes())
+    (out / "config.json").write_text(json.dumps(config | {"format": 1}))
+    mlm.main(["--out", str(out)])
+    assert "now gives other texts" in capsys.readouterr().err and results(out)["kept_step"] == 4
 
 
 def test_wikitext_loses_its_headings_and_marks(tmp_path):

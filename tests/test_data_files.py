@@ -8,18 +8,18 @@ import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
-from support import parse, results, script, toy_rows
+from support import parse
 
 import data_prep
 import eval
 from data_prep import InputError
-from ilora_core.data import spreadsheets, text
+from ilora_core.data import tables
 from ilora_core.data.fields import Remarks, read_file
 from ilora_core.data.layouts import named_fields
 
 
-def answers(path, encoding=None, reader=3):
-    fields = named_fields(None, None, encoding, reader)
+def answers(path, encoding=None):
+    fields = named_fields(None, None, encoding)
     return [example.answer for example in read_file(path, "", fields, Remarks())]
 
 
@@ -61,20 +61,6 @@ def test_a_byte_order_mark_wins_and_a_wrong_name_is_refused(tmp_path):
             answers(tmp_path / "a.csv", name)
 
 
-def test_a_run_whose_encoding_was_guessed_goes_on_with_the_flag(tiny_model, tmp_path, capsys):
-    path, out = tmp_path / "a.jsonl", tmp_path / "run"
-    rows = [row | {"prompt": "é" + row["prompt"]} for row in toy_rows("copy", 10)]
-    path.write_text(json.dumps(rows, ensure_ascii=False), encoding="utf-8")
-    script("seq").main(f"--model {tiny_model} --data {path} --out {out} --epochs 1".split())
-    path.write_text(json.dumps(rows, ensure_ascii=False), encoding="cp1252")
-    with pytest.raises(InputError, match="--encoding cp1252"):
-        script("seq").main(["--out", str(out)])
-    script("seq").main(["--out", str(out), "--encoding", "cp1252"])
-    capsys.readouterr()
-    eval.main(["run", str(out), "--encoding", "cp1252"])
-    assert json.loads(capsys.readouterr().out)["acc"] == results(out)["acc"][-1]
-
-
 # Workbooks
 
 
@@ -93,11 +79,15 @@ SHOWN = {
     "25%": (0.25, "0%"),
     "00501": (501, "00000"),
     "$1,234.50": (1234.5, '"$"#,##0.00'),
-    "1/2": (0.5, "# ?/?"),
-    "04/03/2024": (datetime.date(2024, 3, 4), "dd/mm/yyyy"),
+    "-12.5%": (-0.12549, "0.0%"),
+    "3%": (0.025, "0%"),  # Excel rounds a half up
+    "7%": (7, '0"%"'),
+    "1,200.00 €": (1200, r"#,##0.00\ [$€-407];[Red]\-#,##0.00\ [$€-407]"),
+    "$5.00": (5, r'_("$"* #,##0.00_);_("$"* \(#,##0.00\)'),
+    "2024-03-05": (datetime.date(2024, 3, 5), "dd.mm.yyyy"),
     "2024-03-04": (datetime.date(2024, 3, 4), "mm-dd-yy"),
-    "9:30": (datetime.time(9, 30), "h:mm"),
-    "30:00": (datetime.timedelta(hours=30), "[h]:mm"),
+    "2024-03-04 09:30:00": (datetime.datetime(2024, 3, 4, 9, 30), "d mmm yy h:mm"),
+    "09:30:00": (datetime.time(9, 30), "h:mm"),
     "0.3": (0.1 + 0.2, "General"),
     "1234567890123": (1234567890123, "General"),
     "true": (True, "General"),
@@ -108,7 +98,17 @@ SHOWN = {
 def test_a_workbook_is_read_as_it_is_shown(tmp_path):
     workbook(tmp_path / "a.xlsx", *SHOWN.values())
     assert answers(tmp_path / "a.xlsx") == list(SHOWN)
-    assert answers(tmp_path / "a.xlsx", reader=2)[:2] == ["0.25", "501"]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [(0.5, "# ?/?"), (5551234, "000-0000"), (1e6, "0.00E+00"), (2500, '0.0,"k"')]
+    + [(datetime.timedelta(hours=30), "[h]:mm")],
+)
+def test_a_number_in_a_format_that_is_not_understood_is_refused(tmp_path, cell):
+    workbook(tmp_path / "a.xlsx", cell)
+    with pytest.raises(InputError, match="row 4: 'answer' has the format .* write it as text"):
+        answers(tmp_path / "a.xlsx")
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ def test_a_hidden_sheet_is_passed_over_and_two_visible_ones_are_refused(tmp_path
 
 
 def test_only_the_cells_under_the_header_count_against_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(spreadsheets, "MAX_CELLS", 1000)
+    monkeypatch.setattr(tables, "MAX_CELLS", 1000)
     book = workbook(tmp_path / "a.xlsx", ("b", "General"))
     book.active["XFD300"] = "far away"
     book.save(tmp_path / "a.xlsx")
@@ -153,7 +153,7 @@ def test_a_file_that_unpacks_to_too_much_is_refused(tmp_path, monkeypatch, name)
     workbook(tmp_path / "a.xlsx", *[(f"{n:b>1000}", "General") for n in range(100)])
     pyarrow.parquet.write_table(table(rows), tmp_path / "a.parquet")
     assert len(answers(tmp_path / name)) == 100
-    monkeypatch.setattr(text, "MAX_UNPACKED_BYTES", 50_000)
+    monkeypatch.setattr(tables, "MAX_UNPACKED_BYTES", 50_000)
     with pytest.raises(InputError, match="unpacks to over 50,000 bytes"):
         answers(tmp_path / name)
 
@@ -188,7 +188,6 @@ def test_class_numbers_become_their_names_and_minus_one_is_no_label(tmp_path):
     path = tmp_path / "test.parquet"
     pyarrow.parquet.write_table(labelled([1, 0] * 5 + [-1]), path)
     assert answers(path) == ["glad", "sad"] * 5
-    assert answers(path, reader=2) == ["1", "0"] * 5 + ["-1"]
     pyarrow.parquet.write_table(labelled([[1, 0, 1]], {"feature": MOODS, "_type": "List"}), path)
     assert answers(path) == ['["glad", "sad", "glad"]']
     for labels, message in (([-1, -1], "move the test file away"), ([0, 2], "row 2: 'label' is 2")):

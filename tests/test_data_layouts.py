@@ -12,7 +12,6 @@ import data_prep
 from data_prep import Example, InputError
 from ilora_core.data.fields import read_examples
 from ilora_core.data.tasks import digest
-from ilora_core.run.config import is_same_content
 
 
 def chat(*turns, role="role", content="content"):
@@ -221,12 +220,11 @@ def test_what_is_odd_in_a_folder_is_named(tmp_path, capsys, names, remark):
         (["train", "train_2"], "train_2.jsonl is not read, because of its name; move its rows"),
     ],
 )
-def test_a_part_of_a_split_is_refused_but_a_stored_run_goes_on(tmp_path, names, message):
+def test_a_part_of_a_split_is_refused(tmp_path, names, message):
     for name in names:
         write_rows(tmp_path / f"t/{name}.jsonl", toy_rows("copy", 5))
     with pytest.raises(InputError, match=message):
         tasks(tmp_path)
-    assert tasks(tmp_path, reader=2)
 
 
 def test_other_files_beside_the_splits_stop_nothing(tmp_path):
@@ -248,7 +246,6 @@ def test_test_labels_that_are_all_minus_one_are_refused(tmp_path):
     write_rows(tmp_path / "t/test.jsonl", [{"text": f"b{n}", "label": -1} for n in range(4)])
     with pytest.raises(InputError, match="every test answer is -1.*move the test file away"):
         tasks(tmp_path)
-    assert len(tasks(tmp_path, reader=2)[0].test) == 4
 
 
 @pytest.mark.parametrize("eval_rows", [slice(40, 46), slice(30, 40), slice(39, 29, -1), None])
@@ -277,23 +274,6 @@ def test_epochs_are_one_number_or_one_a_task(toy_data):
     for flag, message in (("5,3", "2 numbers for 3 tasks"), ("5,0,1", "at least 1"), ("5,", "''")):
         with pytest.raises(InputError, match=message):
             epochs(flag)
-
-
-def test_a_run_that_passed_over_a_field_still_knows_its_file(tmp_path, capsys):
-    def is_known(reader):
-        today = tasks(tmp_path, reader=1)[0].digests["t/train"]
-        return is_same_content("t/train", today, stored | {"reader": reader}, settings)
-
-    rows, settings = toy_rows("copy", 20), vars(parse("--data", tmp_path))
-    write_rows(tmp_path / "t/train.jsonl", rows)
-    stored = {
-        "digests": tasks(tmp_path, reader=1)[0].digests
-    }  # as if the system prompt were not there
-    write_rows(tmp_path / "t/train.jsonl", [row | {"system": "Be brief."} for row in rows])
-    assert is_known(reader=1) and "now read differently" in capsys.readouterr().err
-    assert not is_known(reader=2)
-    write_rows(tmp_path / "t/train.jsonl", [row | {"answer": "edited"} for row in rows])
-    assert not is_known(reader=1)
 
 
 def test_the_digest_of_plain_rows_is_that_of_their_json():

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 import data_prep
 from data_prep import Example, InputError, Task
-from ilora_core.data.demo import demo_stream
+from ilora_core.data.examples import demo_stream
 from ilora_core.data.fields import read_examples
 from ilora_core.scoring.answers import KNOWN_METRICS, infer_metric
 

@@ -18,7 +18,7 @@ from ilora_core.data.layouts import named_fields
 def read(tmp_path):
     """The examples of rows, saved as JSON Lines or as a table."""
 
-    def run(*rows, prompt=None, answer=None, reader=3, as_table=False):
+    def run(*rows, prompt=None, answer=None, as_table=False):
         path = tmp_path / ("a.csv" if as_table else "a.jsonl")
         if as_table:
             with path.open("w", newline="", encoding="utf-8") as file:
@@ -26,7 +26,7 @@ def read(tmp_path):
         else:
             write_rows(path, rows)
         run.remarks = Remarks()
-        return read_file(path, "", named_fields(prompt, answer, None, reader), run.remarks)
+        return read_file(path, "", named_fields(prompt, answer), run.remarks)
 
     return run
 
@@ -70,11 +70,10 @@ def test_a_preference_gives_the_chosen_answer_after_every_earlier_turn(read, row
         assert pairs(read(row, as_table=True)) == TALK
 
 
-def test_a_preference_follows_the_flags_and_a_stored_run_keeps_its_rows(read):
+def test_a_preference_follows_the_flags(read):
     row = {"prompt": "Tea?", "chosen": GOOD, "rejected": BAD}
     assert pairs(read(row, prompt=["prompt"], answer="chosen")) == TALK
     assert pairs(read(row, answer="rejected")) == [(TALK[0][0], "Go.")]
-    assert pairs(read(row, reader=2)) == [("Tea?", "No.")]
 
 
 def test_two_texts_with_no_prompt_share_it_as_their_opening(read):
@@ -132,7 +131,6 @@ def test_an_options_number_becomes_its_letter(read, rows, expected, as_table):
 def test_numbers_that_fit_both_ways_of_counting_or_neither_are_refused(read, answers, message):
     with pytest.raises(InputError, match=message):
         read(*quiz(*answers))
-    assert [e.answer for e in read(*quiz(*answers), reader=2)] == [str(n) for n in answers]
 
 
 def test_one_damaged_number_does_not_turn_the_others_into_texts(read):
@@ -185,7 +183,6 @@ def test_a_list_in_a_cell_gives_references(read, cell):
     (example,) = read({"question": "Where?", "answer": cell}, as_table=True)
     assert example.references == ("hive", "bee's nest")
     assert read({"question": "Where?", "answer": cell})[0].answer == cell  # a text in JSON stays
-    assert read({"question": "Where?", "answer": cell}, as_table=True, reader=2)[0].answer == cell
 
 
 @pytest.mark.parametrize("cell", ["[3, 1, 2]", "[sic] it is", "[0, 1)", "{x}"])

@@ -155,13 +155,6 @@ def test_an_answer_follows_exactly_the_prompt_for_generation(
     assert trained_text(task.train[0], tokenizer) == trained
 
 
-def test_an_older_run_keeps_the_tokens_of_the_whole_chat(tokenized):
-    tokenizer, chat = templated(TEMPLATES["opens a think block"]), messages(CHAT)
-    tokenizer.as_published = False
-    (example,) = tokenized({"messages": chat}, tokenizer).train
-    assert example.ids == stock(tokenizer, chat)
-
-
 def test_a_template_that_takes_only_parts_gets_the_text_as_one(tokenized):
     text = "{% for part in m.content %}{{ part.text }}{% endfor %}"
     tokenizer = templated(TEMPLATES["plain"].replace("{{ m.content }}", text))

@@ -11,7 +11,7 @@ from bert_forgetting.common import encoder
 from bert_forgetting.common import packing as encoder_packing
 from data_prep import InputError
 from ilora_core.model.fast import packing
-from ilora_core.run import launcher, processes
+from ilora_core.run import processes
 from ilora_core.run.processes import default_dtype, device, start_processes
 
 
@@ -84,8 +84,8 @@ def test_srun_without_torchrun_is_refused_and_a_batch_script_is_not(flags, tmp_p
 
 
 def watch_process_1():
-    os.getppid, launcher._init_is_a_launcher = lambda: 1, lambda: False
-    launcher._exit_with_parent(1, "it resumes")
+    os.getppid, processes._init_is_a_launcher = lambda: 1, lambda: False
+    processes._exit_with_parent(1, "it resumes")
 
 
 def test_a_worker_with_no_torchrun_says_why_it_ends():

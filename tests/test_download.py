@@ -15,7 +15,7 @@ from support import file_bytes
 import data_prep
 from bert_forgetting import glue
 from data_prep import InputError
-from ilora_core.datasets import checksums, download
+from ilora_core.datasets import download
 
 
 def zipped(*names):
@@ -41,8 +41,8 @@ def tarred(*names, link=None):
 def fetch(tmp_path, monkeypatch):
     """fetch(name, answer), where answer(path, attempt) is a body, a status, "page" or "cut"."""
     monkeypatch.setattr(download, "FIRST_WAIT", 0)
-    monkeypatch.setattr(checksums, "FILES", {})
-    monkeypatch.setattr(checksums, "CONTENTS", {})
+    monkeypatch.setattr(download, "FILE_CHECKSUMS", {})
+    monkeypatch.setattr(download, "CONTENT_CHECKSUMS", {})
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
     class Handler(BaseHTTPRequestHandler):
@@ -157,8 +157,10 @@ def test_a_bad_answer_is_named_at_once_and_leaves_no_result(fetch, answer, messa
 
 def test_a_file_with_another_hash_is_refused_and_fetched_anew(fetch, tmp_path):
     right = tarred("data/dev/a_dev.csv", "data/test/a_test.csv")
-    checksums.FILES[download.SOURCES["mmlu"].files[0].url] = hashlib.sha256(right).hexdigest()[:32]
-    checksums.CONTENTS["piqa"] = {"valid*": hashlib.sha256(b"xx").hexdigest()[:32]}
+    download.FILE_CHECKSUMS[download.SOURCES["mmlu"].files[0].url] = hashlib.sha256(
+        right
+    ).hexdigest()[:32]
+    download.CONTENT_CHECKSUMS["piqa"] = {"valid*": hashlib.sha256(b"xx").hexdigest()[:32]}
     for name in ("mmlu", "piqa"):
         with pytest.raises(InputError, match="is not as it was published: its SHA-256"):
             fetch(name, lambda *_: right + b"\0")
@@ -168,17 +170,17 @@ def test_a_file_with_another_hash_is_refused_and_fetched_anew(fetch, tmp_path):
     assert len(fetch("piqa", lambda *_: b"x")) == 2
 
 
-@pytest.mark.parametrize("name", checksums.CONTENTS)
+@pytest.mark.parametrize("name", download.CONTENT_CHECKSUMS)
 def test_the_checksums_are_those_of_the_published_files(shared, name):
     folder = shared / "data" / name.replace("olora", "olora_official")
-    for pattern, checksum in checksums.CONTENTS[name].items():
+    for pattern, checksum in download.CONTENT_CHECKSUMS[name].items():
         content = b"".join(path.read_bytes() for path in sorted(folder.glob(pattern), key=str))
         assert hashlib.sha256(content).hexdigest()[:32] == checksum
 
 
 def test_every_download_from_github_names_a_commit():
     urls = [file.url for source in download.SOURCES.values() for file in source.files]
-    assert set(checksums.FILES) <= set(urls)
+    assert set(download.FILE_CHECKSUMS) <= set(urls)
     assert all(re.search("/[0-9a-f]{40}[/.]", url) for url in urls if "github" in url)
 
 
@@ -199,7 +201,7 @@ def test_a_gated_source_says_what_to_do(fetch, name, message):
 def test_every_address_is_https_and_cocos_archive_has_a_checksum():
     urls = [file.url for source in download.SOURCES.values() for file in source.files]
     assert all(url.startswith("https://") for url in urls)
-    assert download.SOURCES["coco"].files[0].url in checksums.FILES
+    assert download.SOURCES["coco"].files[0].url in download.FILE_CHECKSUMS
 
 
 def test_an_archive_that_unpacks_to_too_much_is_refused(fetch, tmp_path, monkeypatch):

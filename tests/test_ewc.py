@@ -32,7 +32,7 @@ def test_opposite_gradients_do_not_cancel(flags, monkeypatch):
     gradients = dict(zip(examples, (3, -3), strict=True))
     monkeypatch.setattr(ewc, "answer_loss", lambda _, batch: gradients[batch[0]] * weight.sum())
     start_processes()
-    assert ewc.fisher_diagonal(None, grad, examples).item() == 9
+    assert ewc.fisher_diagonal(torch.nn.ParameterList([weight]), grad, examples).item() == 9
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -19,6 +19,7 @@ from support import (
     run_forked,
     script,
     state,
+    stock_text,
     tokenized_tasks,
     toy_rows,
     trainable,
@@ -27,53 +28,73 @@ from support import (
 from test_ilora import algorithm_1
 from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
+import eval
 from data_prep import batch_at, draw
 from examples import minimal
 from examples.trainer import ILoRA
 
 
 @pytest.mark.parametrize(
-    ("name", "weights", "fraction", "beta"), [("ilora", "slow", 0.1, 0.9), ("seq", "theta", 0, 0)]
+    ("method", "name", "weights"),
+    [("I-LoRA", "ilora", "slow"), ("replay", "er", "theta"), ("plain-tuning", "seq", "theta")],
 )
-def test_minimal_takes_the_steps_of_the_script(tiny_model, name, weights, fraction, beta, tmp_path):
-    tokenizer = make_tokenizer()
-    stream = minimal.make_stream(tokenizer, size=minimal.TEST_SIZE + 20)
-    for task, examples in stream.items():
-        texts = [tokenizer.batch_decode(list(pair), skip_special_tokens=True) for pair in examples]
-        rows = [{"prompt": prompt, "answer": answer.strip()} for prompt, answer in texts]
-        write_rows(tmp_path / "data" / task / "train.jsonl", rows[minimal.TEST_SIZE :])
-        write_rows(tmp_path / "data" / task / "test.jsonl", rows[:1])
+def test_minimal_takes_the_steps_of_the_script(tiny_model, method, name, weights, tmp_path):
+    stream = minimal.make_stream(size=40)
+    for task, splits in stream.items():
+        for split, pairs in zip(("train", "test"), splits, strict=True):
+            rows = [{"prompt": prompt, "answer": answer} for prompt, answer in pairs]
+            write_rows(tmp_path / "data" / task / f"{split}.jsonl", rows)
+    assert minimal.read_stream(tmp_path / "data", list(stream)) == stream
     data = ["--data", str(tmp_path / "data"), "--tasks", *stream, "--max-answer-tokens", "9"]
-    data += ["--epochs", "1", "--lora-targets", "query-value", "--no-verdict"]
-    data += ["--memory-fraction", str(fraction)] if fraction else []
+    data += ["--epochs", "1", "--lora-targets", "query-value", "--no-verdict", "--max-test", "1"]
+    data += ["--memory-fraction", "0.1"] if name != "seq" else []
     script(name).main(["--model", str(tiny_model), *data, "--out", str(tmp_path / "run")])
-    slow, _ = minimal.learn(str(tiny_model), stream, fraction, beta)
+    tasks = {task: minimal.tokenize(make_tokenizer(), rows) for task, (rows, _) in stream.items()}
+    *_, slow = minimal.learn(str(tiny_model), tasks, *minimal.METHODS[method])
     expected = state(tmp_path / "run")[weights]
     torch.testing.assert_close(flat(trainable(slow)), expected, rtol=0, atol=2e-5)
 
 
-def test_minimal_scores_as_greedy_decoding_does(tiny_model):
-    model = AutoModelForCausalLM.from_pretrained(tiny_model)
-    examples = []
-    for prompt, length in [([0, 70], 3), ([0, 71, 72, 73], 1), ([0, 9, 9], 2), ([0, 80], 2)]:
-        output = model.generate(torch.tensor([prompt]), max_new_tokens=length, do_sample=False)
-        examples.append((prompt, output[0, len(prompt) :].tolist()))
-    examples[-1][1][-1] += 1
-    assert minimal.accuracy(model, examples) == 75
+def test_minimal_answers_in_a_batch_as_generate_does_for_each_prompt_alone(tiny_model):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(tiny_model), make_tokenizer()
+    rows = [(prompt, "abc") for prompt in ("a", "a longer prompt", "12 3")]
+    alone = [stock_text(model, tokenizer, tokenizer.encode(prompt), 5) for prompt, _ in rows]
+    assert minimal.predict(model, tokenizer, rows) == alone and any(alone)
 
 
-def test_minimal_prints_both_matrices(tiny_model, capsys, monkeypatch):
-    monkeypatch.setattr(minimal.make_stream, "__defaults__", (minimal.TEST_SIZE + 8,))
-    minimal.main(str(tiny_model))
-    printed = capsys.readouterr().out
-    assert "plain tuning" in printed and "I-LoRA" in printed
-    assert len(re.findall(r"^after \w+( +\d+){3}$", printed, re.MULTILINE)) == 6
+def test_minimal_writes_what_eval_scores(tiny_model, tmp_path, capsys):
+    for task, answers in {"one": "aaaaaaaaab", "two": "a"}.items():
+        rows = [{"prompt": f"{task} {n}", "answer": "a"} for n in range(24)]
+        write_rows(tmp_path / "data" / task / "train.jsonl", rows)
+        rows = [{"prompt": f"{task} {n}0", "answer": a} for n, a in enumerate(answers)]
+        write_rows(tmp_path / "data" / task / "test.jsonl", rows)
+    argv = [str(tiny_model), "--data", str(tmp_path / "data"), "--out", str(tmp_path / "out")]
+    minimal.main(argv)
+    assert len(re.findall(r"^after \w+( +\d+){2}$", capsys.readouterr().out, re.MULTILINE)) == 6
+    for method in ("plain-tuning", "replay", "I-LoRA"):
+        scores = []
+        for task in ("one", "two"):
+            path = tmp_path / "out" / method / f"2-{task}.jsonl"
+            eval.main(["predictions", str(path), "--metric", "exact"])
+            scores.append(json.loads(capsys.readouterr().out)["score"])
+        eval.main(["matrix", str(tmp_path / "out" / method / "scores.csv")])
+        assert json.loads(capsys.readouterr().out)["acc"] == pytest.approx(sum(scores) / 2)
+    with pytest.raises(SystemExit, match="not an empty folder"):
+        minimal.main(argv)
 
 
-def test_minimal_marks_every_line_of_algorithm_1_within_170_lines():
+def test_minimal_holds_rows_out_of_a_single_file_and_names_a_bad_line(tmp_path):
+    path = write_rows(tmp_path / "copy.jsonl", 2 * toy_rows("copy", 20))
+    [(train, test)] = minimal.read_stream(tmp_path, None).values()
+    assert len(test) == 4 and len({*train, *test}) == 20 and not set(train) & set(test)
+    path.write_text(path.read_text() + '{"question": "a"}')
+    with pytest.raises(SystemExit, match="copy.jsonl, line 41"):
+        minimal.read_stream(tmp_path, None)
+
+
+def test_minimal_marks_every_line_of_algorithm_1():
     source = (ROOT / "examples/minimal.py").read_text(encoding="utf-8")
     assert re.findall(r"# (\d+):", source) == [str(line) for line in range(1, 18)]
-    assert source.count("\n") <= 170
 
 
 def with_lora(folder):

@@ -26,7 +26,7 @@ import eval
 import export
 from analysis import connectivity
 from data_prep import Example, InputError
-from ilora_core.model.checks import check_soft_prompts
+from ilora_core.model.loading import check_soft_prompts
 
 pytestmark = pytest.mark.filterwarnings("error:.*Found (missing|unexpected) adapter keys")
 BATCH = [Example("", "", prompt_ids=(0, 70, 71, 72), answer_ids=(70, 1))]
@@ -167,19 +167,6 @@ def test_an_adapter_made_with_or_without_the_towers_loads(family, loader, tmp_pa
     causal_lm.save_adapter(ours, tmp_path / "again")
     again = PeftModel.from_pretrained(as_published(base), tmp_path / "again")
     torch.testing.assert_close(stock_loss(again, BATCH[0]), expected, **CLOSE)
-
-
-def test_an_older_run_keeps_the_class_and_the_layers_that_it_had(tmp_path):
-    for family, names in [("Gemma 3", None), ("Qwen3.5", None), ("Qwen3 MoE", ["all-linear"])]:
-        args = parse("--model", make_checkpoint(family, tmp_path / family))
-        args.reader = 2
-        model = causal_lm.load_base_model(args, [])
-        ours = causal_lm.make_trainable(model, LoraConfig(**causal_lm.lora_targets(model, names)))
-        then = LoraConfig(
-            target_modules=["q_proj", "v_proj", *(["k_proj", "o_proj"] if names else [])]
-        )
-        theirs = get_peft_model(AutoModelForCausalLM.from_pretrained(args.model), then)
-        assert list(lora_shapes(ours).items()) == list(lora_shapes(theirs).items())
 
 
 @pytest.mark.parametrize("extra", ["--lora-rank 0 --lr 0.002", "--quantize nf4"])

@@ -29,7 +29,7 @@ from analysis import forgetting
 from analysis.common import forgetting_page
 from analysis.common.intervals import share_interval
 from data_prep import InputError
-from ilora_core.scoring import instructions, questions
+from ilora_core.scoring import questions
 
 SMALL = ["--samples", 5, "--sample-tokens", 10, "--answer-tokens", 4, "--scales", 0.5]
 
@@ -52,7 +52,7 @@ def check(tmp_path, monkeypatch):
         return json.loads((tmp_path / out / "forgetting.json").read_bytes())
 
     monkeypatch.setattr(causal_lm, "own_samples", watched)
-    with three_of(questions.QUESTIONS), three_of(instructions.INSTRUCTIONS):
+    with three_of(questions.QUESTIONS), three_of(questions.INSTRUCTIONS):
         yield run
 
 
@@ -226,7 +226,7 @@ def on_stand_in(commands):
 
     stand_in.install()
     three_of(questions.QUESTIONS).start()
-    three_of(instructions.INSTRUCTIONS).start()
+    three_of(questions.INSTRUCTIONS).start()
     for words in commands:
         forgetting.main([str(word) for word in (*words, "--device", "gpu:0")])
 

@@ -55,7 +55,7 @@ def test_layers_in_groups_give_the_same_bases(trained, flags, tmp_path, monkeypa
         sizes.append(len(layers))
         return causal_lm.input_moments(model, layers, examples)
 
-    monkeypatch.setattr("ilora_core.model.activations._GROUP_BYTES", 3 * 4 * 32**2)
+    monkeypatch.setattr("ilora_core.model.forward._GROUP_BYTES", 3 * 4 * 32**2)
     monkeypatch.setattr(gpm, "input_moments", counted)
     gpm.main([*flags, "--out", str(tmp_path)])
     assert sizes == [3, 1, 3, 1]

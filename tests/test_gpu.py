@@ -39,7 +39,7 @@ import causal_lm
 import eval
 from analysis.common import peers, workloads
 from ilora_core.model import defaults, loading, memory
-from ilora_core.model.fast import cuda_graphs
+from ilora_core.model.fast import cache
 from ilora_core.model.fast.packing import is_fast
 from ilora_core.model.loading import read_weights
 
@@ -141,8 +141,8 @@ def test_ilora_compiles_one_graph_and_trains_as_without_it(flags, tmp_path, monk
 def test_compiled_layers_and_replayed_decoding_equal_stock_in_16_bits(tmp_path, monkeypatch):
     ours, recorded = ours_on_card(make_model("llama", tmp_path), "float16", "--compile"), []
     assert_as_exact_as_stock(ours, tmp_path, "float16")
-    record = cuda_graphs.GraphedCache._record
-    monkeypatch.setattr(cuda_graphs.GraphedCache, "_record", lambda *x: recorded.append(record(*x)))
+    record = cache.GraphedCache._record
+    monkeypatch.setattr(cache.GraphedCache, "_record", lambda *x: recorded.append(record(*x)))
     assert_text_as_stock(ours, tmp_path, "float16")
     assert recorded
 

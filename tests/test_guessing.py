@@ -7,7 +7,7 @@ from support import predictions, results
 
 from analysis import compare
 from ilora_core.run.report import score_table
-from ilora_core.scoring.guessing import commonest_score, fixed_answers, valid_share
+from ilora_core.scoring.metrics import commonest_score, fixed_answers, valid_share
 
 
 @pytest.mark.parametrize(

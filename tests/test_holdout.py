@@ -104,7 +104,5 @@ def test_scoring_a_run_again_meets_no_row_that_it_trained_on(flags, tmp_path, ca
 
     moved = shutil.copy(path, tmp_path / "other")
     write_rows(path, rows[1:])
-    with pytest.raises(InputError, match="the content of mine/t.* is not what"):
-        eval.main(["run", str(run)])
     eval.main(["run", str(run), "--data", moved])
     assert json.loads(capsys.readouterr().out)["acc"] == results(run)["acc"][-1]

@@ -126,16 +126,12 @@ def test_all_linear_is_what_peft_means_by_it(family, tmp_path):
     assert names[0] == names[1] and len(names[0]) >= 8
 
 
-def test_all_weights_train_in_float32_and_compute_in_16_bits_unless_the_run_is_older(tiny_model):
+def test_all_weights_train_in_float32_and_compute_in_16_bits(tiny_model):
     args = parse("--model", tiny_model, "--lora-rank", 0, "--dtype", "bfloat16")
     model = causal_lm.load_base_model(args, [])
     assert (model.dtype, causal_lm.answer_logits(model, BATCH).dtype) == (
         torch.float32,
         torch.bfloat16,
-    )
-    args.mixed_precision = False
-    assert (
-        causal_lm.answer_logits(causal_lm.load_base_model(args, []), BATCH).dtype == torch.float32
     )
 
 
@@ -346,7 +342,7 @@ def test_a_randomised_pissa_adapter_is_refused_but_for_a_run_that_began_on_it(ti
     args, logits = parse("--model", tiny_model, "--init-adapter", tmp_path), []
     with pytest.raises(InputError, match="pissa_niter_1 .* convert it to plain LoRA"):
         causal_lm.load_base_model(args, [])
-    args.reader = 2
+    args.continue_from = "a run that began on it"
     for seed in (1, 2):
         torch.manual_seed(seed)
         logits.append(causal_lm.answer_logits(causal_lm.load_base_model(args, []), BATCH))

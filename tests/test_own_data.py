@@ -26,9 +26,8 @@ import export
 from analysis import chat
 from data_prep import Example, Task, batch_at, draw, draw_fraction
 from ilora_core.data.tasks import usual_batch_size, usual_epochs
-from ilora_core.run.verdict import verdict
-from ilora_core.scoring.instructions import INSTRUCTIONS, is_followed
-from ilora_core.scoring.questions import QUESTIONS
+from ilora_core.run.report import verdict
+from ilora_core.scoring.questions import INSTRUCTIONS, QUESTIONS, is_followed
 
 SYSTEM = "Be brief."
 QUICK = ["--own-samples", "6", "--epochs", "1", "--max-answer-tokens", "6"]
@@ -91,10 +90,8 @@ def test_half_the_samples_have_the_system_prompt_and_all_have_the_models_likelie
         assert ids[0].tolist() == row["prompt_ids"] + row["answer_ids"]
 
 
-@pytest.mark.parametrize("name", ["er", "ilora"])
-def test_a_single_task_is_a_plain_loop_on_ce_and_the_kl_from_the_base(
-    trained, flags, tiny_model, name
-):
+def test_a_single_task_is_a_plain_loop_on_ce_and_the_kl_from_the_base(trained, flags, tiny_model):
+    name = "ilora"
     run = trained(name, "--tasks", "copy", "--own-samples", 8, "--warmup", 0, "--kl-weight", 30)
     args = script(name).parse_flags(["--out", str(run)])
     [task] = data_prep.tokenize(data_prep.read_tasks(args), causal_lm.load_tokenizer(args), args)

@@ -4,7 +4,7 @@ from support import results, script, toy_rows, write_rows
 import data_prep
 from data_prep import InputError, read_tasks
 from ilora_core.datasets import streams
-from ilora_core.run.presets import ORDERS
+from ilora_core.run.settings import ORDERS
 
 
 def parsed(words):

@@ -9,8 +9,8 @@ from support import generate, make_tokenizer, parse
 
 import causal_lm
 from data_prep import Example
-from ilora_core.data.formatter import Formatter
 from ilora_core.data.template import reply_reader
+from ilora_core.data.tokens import Formatter
 from ilora_core.model import decoding
 from ilora_core.scoring.metrics import score
 

@@ -7,6 +7,7 @@ import argparse
 import importlib
 import json
 import pkgutil
+import re
 import runpy
 import shlex
 import shutil
@@ -17,17 +18,33 @@ import pytest
 import torch
 from release import interface
 from safetensors.torch import load_file
-from support import ROOT, SCRIPTS, file_bytes, predictions, read_lines, results, script, slow_except
+from support import (
+    ROOT,
+    SCRIPTS,
+    file_bytes,
+    predictions,
+    read_lines,
+    results,
+    script,
+    slow_except,
+    toy_rows,
+    write_rows,
+)
 
 import causal_lm
 import eval
 import export
 from analysis import compare
+from data_prep import InputError
 
 RECORDED = Path(__file__).parent / "release"
 FLAGS = json.loads((RECORDED / "flags.json").read_bytes())
 DOCUMENTED = json.loads((RECORDED / "documented.json").read_bytes())
 RELEASES = ["8730a69", "bab7cce", "eebeda4"]  # the commits of 0.1.0, 0.2.0 and 0.3.0
+OWN_SAMPLE_FLAGS = ("--own-samples", "--kl-weight")
+ER_WITH_OWN_SAMPLES = ("er-own-samples", "no-template")  # in 0.3.0, by its flag and by default
+# 0.2.0 passed over a field of these rows, showed their numbers otherwise, or kept the last weights.
+CHANGED = ["bab7cce/half/no-template", "bab7cce/half/workbook", "bab7cce/continued/patience"]
 ARCHIVES = [*RELEASES, "bab7cce-families"]
 
 
@@ -77,6 +94,8 @@ def test_every_documented_name_takes_its_released_arguments(name):
 @pytest.mark.parametrize("module", FLAGS)
 def test_every_released_flag_takes_its_released_values(module):
     released, today = FLAGS[module], interface.flags(importlib.import_module(module).main)
+    if module == "baselines.er":  # the changelog has the upgrade step
+        released = {f: old for f, old in released.items() if f not in OWN_SAMPLE_FLAGS}
     assert released.keys() <= today.keys()
     for flag, old in released.items():
         new = today[flag]
@@ -137,9 +156,11 @@ def finished(recorded):
     return recorded.parents[1] / "finished" / recorded.name
 
 
-def command(recorded, out):
+def command(recorded, out, is_upgraded=True):
     commands = json.loads((recorded.parents[1] / "commands.json").read_bytes())
     name, *argv = commands[recorded.name].split()
+    if is_upgraded and recorded.parts[-3] == "eebeda4" and recorded.name in ER_WITH_OWN_SAMPLES:
+        name, argv = "ilora", [*argv, "--gamma", "0", "--learner", "fast"]
     return name, [*argv, "--out", str(out)]
 
 
@@ -171,8 +192,11 @@ def assert_close(ours, theirs):
         assert ours == theirs
 
 
+LABELS = ("format", "method")
+
+
 def assert_same_run(ours, theirs):
-    assert_close(results(ours) | {"format": results(theirs)["format"]}, results(theirs))
+    assert_close(results(ours), {k: v for k, v in results(theirs).items() if k not in LABELS})
     assert_close(predictions(ours), predictions(theirs))
     logs = [path.relative_to(theirs) for path in theirs.rglob("log.jsonl")]
     for path in logs:
@@ -191,13 +215,17 @@ def weights(path):
 def assert_same_weights(ours, theirs):
     for path in theirs.rglob("*.safetensors"):
         their_weights, our_weights = weights(path), weights(ours / path.relative_to(theirs))
-        assert our_weights.keys() == their_weights.keys()
+        # The towers never trained, and neither does the LoRA that experts have gained.
+        for name in our_weights.keys() ^ their_weights.keys():
+            assert re.search("vis|experts|gate", name) and "families" in str(theirs)
+            assert "lora_" not in name or not our_weights.get(name, torch.zeros(1)).any()
+            their_weights.pop(name, None)
         gaps = torch.cat([(our_weights[n] - w).abs().flatten() for n, w in their_weights.items()])
         # Where a gradient is nearly zero, Adam turns its rounding into a whole step.
         assert (gaps > 2e-4).float().mean() < 0.01, path
 
 
-@pytest.mark.parametrize("case", cases("half"))
+@pytest.mark.parametrize("case", sorted({*cases("half")} - {*CHANGED}))
 def test_a_half_finished_run_resumes_to_the_end_that_the_release_reached(stored, case, tmp_path):
     half = shutil.copytree(stored / case, tmp_path / "run")
     log = next(half.rglob("log.jsonl"))
@@ -218,15 +246,91 @@ def test_the_command_of_a_finished_run_reports_it_and_changes_nothing(stored, ca
     assert file_bytes(run) == before
 
 
-@pytest.mark.parametrize("case", cases("continued"))
+@pytest.mark.parametrize("case", sorted({*cases("continued")} - {*CHANGED}))
 def test_a_finished_run_continues_as_it_did_in_the_release(stored, case, tmp_path):
     name, _ = command(stored / case, tmp_path)
-    earlier = ["--continue-from", str(finished(stored / case))]
-    script(name).main([*earlier, "--tasks", "reverse:edit", "--out", str(tmp_path)])
-    assert_same_run(tmp_path, stored / case)
+    earlier = ["--continue-from", str(shutil.copytree(finished(stored / case), tmp_path / "old"))]
+    script(name).main([*earlier, "--tasks", "reverse:edit", "--out", str(tmp_path / "run")])
+    assert_same_run(tmp_path / "run", stored / case)
 
 
-@pytest.mark.parametrize("case", [case for case in cases("half") if "bert" not in case])
+def stored_rows(run, task, part):
+    return [(row["prompt"], row["answer"]) for row in read_lines(run / "data" / task / part)]
+
+
+@pytest.mark.parametrize(
+    ("case", "task", "read_today"),
+    [
+        ("no-template", "questions", lambda prompt, answer: (f"{prompt}\na b", answer)),
+        ("workbook", "shares", lambda prompt, answer: (prompt, f"{float(answer):.0%}")),
+    ],
+)
+def test_a_misread_run_goes_on_with_the_right_reading_of_the_rows_that_it_scored(
+    stored, case, task, read_today, tmp_path, capsys
+):
+    half = shutil.copytree(stored / "bab7cce/half" / case, tmp_path / "run")
+    name, argv = command(stored / "bab7cce/half" / case, half)
+    script(name).main(argv)
+    assert "now gives other rows" in capsys.readouterr().err
+    scored = [read_today(r["prompt"], r["answer"]) for r in predictions(half)[f"0-{task}.jsonl"]]
+    assert stored_rows(half, task, "scored.jsonl") == scored
+    assert len(train := stored_rows(half, task, "train.jsonl")) > 17 and not {*train} & {*scored}
+
+
+def test_a_retired_setting_is_named(stored, tmp_path, capsys):
+    earlier = ["--continue-from", str(stored / "bab7cce/finished/patience")]
+    script("seq").main([*earlier, "--tasks", "reverse:edit", "--out", str(tmp_path / "more")])
+    assert "--patience now keeps the best" in capsys.readouterr().err
+    run = str(stored / "eebeda4/finished/no-template")
+    more = ["--continue-from", run, "--out", str(tmp_path / "er")]
+    for argv in (["--out", run], more, ["--own-samples", "6"]):
+        with pytest.raises(InputError, match="own-samples.*ilora.py --gamma 0 --learner fast"):
+            script("er").main(argv)
+
+
+@pytest.mark.parametrize(
+    ("case", "file"), [("bab7cce/finished/chats", "chats"), ("eebeda4/finished/one-file", "march")]
+)
+def test_an_old_run_gets_its_rows_and_no_later_file_leaks_into_them(stored, case, file, tmp_path):
+    run, old = shutil.copytree(stored / case, tmp_path / "run"), stored / case.split("/")[0]
+    config, path = json.loads((run / "config.json").read_bytes()), tmp_path / f"{file}.jsonl"
+    data = str(path) if config["format"] == 1 else [str(path)]
+    (run / "config.json").write_text(json.dumps(config | {"data": data}))
+    rows = read_lines(shutil.copy(old / path.name, path))
+    again = write_rows(tmp_path / "again.jsonl", rows[::-1] + toy_rows("count", 20))
+    more = ["--continue-from", str(run), "--data", str(again)]
+    script("ilora").main([*more, "--out", str(tmp_path / "more")])
+    scored, trained = (
+        {row for task in (file, "again") for row in stored_rows(tmp_path / "more", task, part)}
+        for part in ("scored.jsonl", "train.jsonl")
+    )
+    first = {(row["prompt"], row["answer"]) for row in predictions(run)[f"0-{file}.jsonl"]}
+    assert first <= scored and not scored & trained
+    path.unlink()
+    script("ilora").main([*more, "--out", str(tmp_path / "after")])
+    assert predictions(tmp_path / "after") == predictions(tmp_path / "more")
+
+
+def test_an_old_run_whose_file_was_edited_continues_but_is_not_reported_as_new(stored, tmp_path):
+    run = shutil.copytree(stored / "eebeda4/finished/one-file", tmp_path / "run")
+    rows = read_lines(stored / "eebeda4/march.jsonl")
+    path = write_rows(tmp_path / "march.jsonl", [*toy_rows("count", 5), *rows])
+    config = json.loads((run / "config.json").read_bytes())
+    (run / "config.json").write_text(json.dumps(config | {"data": [str(path)]}))
+    with pytest.raises(InputError, match="differs from the rows.*--continue-from"):
+        script("ilora").main(["--data", str(path), "--out", str(run)])
+    april, more = str(stored / "eebeda4/april.jsonl"), tmp_path / "more"
+    script("ilora").main(["--continue-from", str(run), "--data", april, "--out", str(more)])
+    scored = [(row["prompt"], row["answer"]) for row in predictions(run)["0-march.jsonl"]]
+    assert stored_rows(more, "march", "scored.jsonl") == scored
+    assert not {*scored} & {*stored_rows(more, "march", "train.jsonl")}
+    assert not (run / "data").exists()  # the edited rows are not those that it had
+
+
+SCORED = [c for c in cases("half") if "bert" not in c and c not in CHANGED]
+
+
+@pytest.mark.parametrize("case", SCORED)
 def test_each_saved_form_scores_as_it_did(stored, case, capsys):
     run = finished(stored / case)
     eval.main(["run", str(run)])
@@ -288,7 +392,7 @@ COPIED += [c for c in FINISHED if c.startswith("eebeda4") and not c.endswith(ON_
 
 @pytest.mark.parametrize("case", slow_except(COPIED, *COPIED[::5]))
 def test_a_copy_of_a_released_script_gives_its_run_on_todays_shared_code(stored, case, tmp_path):
-    name, argv = command(stored / case, tmp_path)
+    name, argv = command(stored / case, tmp_path, is_upgraded=False)
     release = case.split("/")[0]
     argv = [*OLD_DEFAULTS, *argv] if name in SCRIPTS and release == "bab7cce" else argv
     runpy.run_path(str(stored / release / "scripts" / f"{name}.py"))["main"](argv)

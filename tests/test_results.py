@@ -159,7 +159,7 @@ def test_every_measured_script_ran_the_three_published_orders():
 def settings(method, out):
     name, *flags = shlex.split(method)
     shared = ["--preset", "olora", "--data", str(out), "--out", str(out)]
-    return vars(script(name).parse_flags([*shared, *flags])) | {"task_known": None}
+    return vars(script(name).parse_flags([*shared, *flags])) | {"task_known": None, "given": None}
 
 
 def test_each_row_on_the_published_streams_has_its_best_validated_settings(tmp_path):

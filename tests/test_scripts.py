@@ -55,13 +55,13 @@ def steps(folder):
 
 
 @pytest.mark.parametrize("name", TRAINING_SCRIPTS)
-def test_the_run_folder_is_format_2(trained, name):
+def test_the_run_folder_is_format_3(trained, name):
     run = trained(name, *GRADED)
-    files = "adapters checkpoint.pt config.json heatmap.png log.jsonl loss.png predictions"
+    files = "adapters checkpoint.pt config.json data heatmap.png log.jsonl loss.png predictions"
     files += " results.json samples" if name == "self_replay" else " results.json"
     assert " ".join(sorted(path.name for path in run.iterdir())) == files
     config, scores = json.loads((run / "config.json").read_text()), results(run)
-    assert (config["format"], config["batch_size"], scores["method"]) == (2, 5, name)
+    assert (config["format"], config["batch_size"], scores["method"]) == (3, 5, name)
     assert "torch" in config["versions"] and "count/train" in config["digests"]
     for k, row in enumerate([scores["zero_shot"], *scores["R"]]):
         saved = [predictions(run)[f"{k}-{task}.jsonl"] for task in scores["tasks"]]
@@ -218,8 +218,10 @@ def test_another_run_is_refused_by_what_differs(trained, flags, toy_data, tmp_pa
         ("er", [], "its script is ilora, not er"),
         ("ilora", ["--beta", "0.5", "--seed", "1"], "--beta is 0.9 there, not 0.5; --seed is 0"),
         ("ilora", ["--tasks", "count", "copy", "reverse"], "--tasks is"),
-        ("ilora", ["--data", tmp_path / "other"], "holds another run: --tasks is"),
-        ("ilora", ["--data", edited], "the content of count/train"),
+        ("ilora", ["--data", tmp_path / "other"], "the content of .*other/new differs"),
+        ("ilora", ["--data", tmp_path / "other", "--tasks", "copy"], "--data lacks its task copy"),
+        ("ilora", ["--data", toy_data / "copy"], "--data lacks its task count"),
+        ("ilora", ["--data", edited], "the content of .*edited/count differs"),
         ("ilora", ["--model", make_model("gpt2", tmp_path / "gpt2")], "--model .*gpt2 is not"),
     ]:
         with pytest.raises(InputError, match=message):

@@ -19,9 +19,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import data_prep
 import eval
-from baselines.self_replay import read_prompts
 from causal_lm import kl_divergence
-from data_prep import InputError
+from data_prep import InputError, read_prompts
 
 
 def stock_log_probabilities(model, row):

@@ -16,7 +16,6 @@ from support import (
     run_forked,
     script,
     script_path,
-    toy_rows,
     write_rows,
 )
 from torch.distributed.run import parse_args as parse_torchrun
@@ -150,26 +149,6 @@ def test_a_runs_last_lines_name_the_commands_that_apply(trained, tmp_path, capsy
         assert "export.py" not in capsys.readouterr().out
 
 
-def test_only_a_run_of_the_first_reader_accepts_what_it_passed_over(flags, tmp_path, capsys):
-    run, data = tmp_path / "run", tmp_path / "data"
-    for name in ("a", "b"):
-        write_rows(data / name / "train.jsonl", toy_rows("copy", 9))
-        write_rows(data / name / "test.jsonl", toy_rows("count", 2))
-    script("seq").main([*flags, "--data", str(data), "--tasks", "a", "--out", str(run)])
-    write_rows(data / "a/train.jsonl", [row | {"system": "Copy."} for row in toy_rows("copy", 9)])
-    with pytest.raises(InputError, match="the content of a/t.* differs"):
-        script("seq").main(["--out", str(run)])
-
-    config = json.loads((run / "config.json").read_text())
-    write_json(run / "config.json", config | {"format": 1, "data": str(data)})
-    more = ["--continue-from", str(run), "--tasks", "b", "--out", str(tmp_path / "more")]
-    script("seq").main(more)
-    assert "now read differently" in capsys.readouterr().err
-    for folder in (run, run, tmp_path / "more"):
-        (folder / "results.json").unlink()
-        script("seq").main(["--out", str(folder)])
-
-
 def test_a_run_of_berts_ilora_is_not_taken_for_a_causal_one(trained):
     with pytest.raises(InputError, match="a run of the BERT study"):
         eval.main(["run", str(trained("mlm_ilora"))])
@@ -202,7 +181,7 @@ def test_a_resume_notices_a_turns_weight_and_another_chat_template(tmp_path):
     ]
     write(1, ":")
     script("seq").main([*map(str, argv)])
-    for change, name in [((0, ":"), "chats/turns"), ((1, "="), "tokenizer")]:
+    for change, name in [((0, ":"), ".*chats.jsonl"), ((1, "="), "tokenizer")]:
         write(*change)
-        with pytest.raises(InputError, match=f"another run: the content of {name} differs; choose"):
+        with pytest.raises(InputError, match=f"the content of {name} differs"):
             script("seq").main([*map(str, argv)])

@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 import eval
 from ilora_core.cli import show
-from ilora_core.run import lockstep
+from ilora_core.run import processes
 
 # One example a pass, so that a batch of 3 gives one process two passes, and one of 1 gives it none.
 UNEVEN = ("--micro-batch-tokens", 1, "--batch-size", 3, "--max-train", 4, "--max-test", 3)
@@ -40,9 +40,9 @@ def run_jobs(jobs, killed):
 
     def main():
         for name, *flags in jobs:
-            layers, peak = len(lockstep._layers), peak_bytes()
+            layers, peak = len(processes._layers), peak_bytes()
             script(name).main([*map(str, flags), "--shard"])
-            assert len(lockstep._layers) > layers, "nothing was sharded"
+            assert len(processes._layers) > layers, "nothing was sharded"
             show(f"growth: {eval.gather(peak_bytes() - peak)}")
         if killed:
             run_until_killed("ilora", [*map(str, killed), "--shard"], 3)

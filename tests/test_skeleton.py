@@ -74,9 +74,7 @@ def test_zero_shot_is_seq_with_lines_left_out():
 
 def test_ilora_has_every_line_of_er_in_order():
     skeleton = lines(source("er").replace(*SCORED))
-    skeleton = [
-        line for line in skeleton if not line.startswith(("paper", "recall_size", "tokens"))
-    ]
+    skeleton = [line for line in skeleton if not line.startswith(("paper", "data_prep.warn"))]
     assert first_missing(skeleton, source("ilora")) is None
 
 

@@ -7,7 +7,7 @@ import data_prep
 from data_prep import InputError
 from ilora_core.data.fields import read_examples
 from ilora_core.datasets import streams
-from ilora_core.run.presets import PAPER
+from ilora_core.run.settings import PAPER
 
 
 def medical(n, base=1, **changes):

@@ -2,9 +2,10 @@ import json
 from statistics import fmean
 
 import pytest
-from support import GRADED, file_bytes, predictions, results, script
+from release import interface
+from support import GRADED, SCRIPTS, file_bytes, predictions, results, script, state
 
-from analysis import sweep
+from analysis import compare, sweep
 from data_prep import InputError
 
 
@@ -59,3 +60,26 @@ def test_bad_input_is_named_before_any_run(flags, extra, message, tmp_path):
     with pytest.raises(InputError, match=message):
         sweep.main([*flags, *extra, "--out", str(tmp_path)])
     assert not list(tmp_path.iterdir())
+
+
+def test_a_sweep_gives_own_samples_only_where_asked_and_its_tables_say_so(flags, tmp_path):
+    rows = ["seq", "ilora", "ilora --own-samples 4"]
+    command = [*flags, *GRADED[:2], "--seeds", "0", "--out", str(tmp_path), "--methods", *rows]
+    sweep.main(command)  # a single task, for which ilora.py would choose 128
+    configs = sorted(tmp_path.glob("*/seed-0-order-1/config.json"), key=str)
+    assert [json.loads(path.read_bytes())["own_samples"] for path in configs] == [4, 0, 0]
+    [tables] = tmp_path.glob("tables-*")
+    for path in [tables / "compare.md", tables / "compare.csv", *tables.glob("*.tex")]:
+        assert "4 own samples" in path.read_text("utf-8"), path
+
+
+def test_every_script_with_a_buffer_keeps_memory_size_examples_of_each_task(trained, tmp_path):
+    names = [n for n in SCRIPTS if "--memory-size" in interface.flags(script(n).main)]
+    assert names == ["ilora", "agem", "derpp", "er", "gem", "surprise_replay"]
+    runs = [trained(name, "--memory-size", 4) for name in names]
+    for name, run in zip(names, runs, strict=True):  # each task has 16 examples
+        assert state(run)["theta"].equal(state(trained(name, "--memory-fraction", 0.25))["theta"])
+    compare.main([*map(str, [*runs, trained("er"), trained("seq")]), "--out", str(tmp_path)])
+    rows = json.loads((tmp_path / "compare.json").read_bytes())["rows"]
+    assert [row["buffer"] for row in rows.values()] == [8] * 6 + [32, 0]
+    assert "None" not in (tmp_path / "compare.md").read_text("utf-8")

@@ -16,26 +16,29 @@ import causal_lm
 
 # bitsandbytes asks for its kernel once, as it is imported, and only on some processors.
 ON_SUCH_A_PROCESSOR = """
-import ctypes, sys
+import ctypes, os
 import kernels
 from peft import LoraConfig, get_peft_model
 
-kernels.get_kernel = lambda name, **_: print("fetched", name)
+kernels.get_kernel = fetch = lambda name, **_: print("fetched", name)
 ctypes.CDLL.has_avx512bf16_cpu = lambda _: True
-import {study}
+import causal_lm
+from ilora_core.model.loading import read_weights
+
+assert kernels.get_kernel is fetch
+get_peft_model(read_weights("{model}", None, "float32"), LoraConfig())
 import bitsandbytes.backends.cpu.ops as ops
 print("kernel:", ops.gemm_4bit_forward_kernel)
+assert kernels.get_kernel is fetch and not ops.logger.disabled
+assert not {{"USE_HUB_KERNELS", "DISABLE_SAFETENSORS_CONVERSION"}} & os.environ.keys()
 """
 
 
-@pytest.mark.parametrize(
-    "study", ["causal_lm", pytest.param("bert_forgetting.mlm_ilora", marks=pytest.mark.slow)]
-)
-def test_bitsandbytes_fetches_no_kernel_and_gives_no_advice_to(study):
+def test_bitsandbytes_fetches_no_kernel_and_no_library_stays_patched(tiny_model):
     for package in ("bitsandbytes", "kernels"):
         if not importlib.util.find_spec(package):
             pytest.skip(f"needs {package}")
-    done = run_command(sys.executable, "-c", ON_SUCH_A_PROCESSOR.format(study=study), cwd=ROOT)
+    done = run_command(sys.executable, "-c", ON_SUCH_A_PROCESSOR.format(model=tiny_model), cwd=ROOT)
     assert (done.stdout, done.stderr) == ("kernel: None\n", "")
 
 
@@ -83,6 +86,5 @@ def test_bin_weights_are_not_sent_to_the_conversion_service(study, monkeypatch):
     monkeypatch.setattr(loader, "Thread", thread)
     load(folder)
     assert not thread.called
-    monkeypatch.delenv("DISABLE_SAFETENSORS_CONVERSION")
-    load(folder)
+    transformers.AutoModel.from_pretrained(folder)
     assert thread.called, "left to itself Transformers calls the service, so these mocks see that"

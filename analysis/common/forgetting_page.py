@@ -9,8 +9,7 @@ from matplotlib.figure import Figure
 
 from analysis.common import style
 from analysis.common.intervals import share_interval
-from ilora_core.scoring.instructions import INSTRUCTIONS, is_followed
-from ilora_core.scoring.questions import QUESTIONS, is_right
+from ilora_core.scoring.questions import INSTRUCTIONS, QUESTIONS, is_followed, is_right
 
 
 class Measured(TypedDict):

@@ -16,7 +16,7 @@ from typing import NamedTuple, TypedDict
 import numpy as np
 
 from data_prep import InputError
-from ilora_core.run.finished import Finished
+from ilora_core.run.config import Finished
 from ilora_core.scoring.seeds import t_interval
 
 

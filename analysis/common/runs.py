@@ -1,7 +1,9 @@
 """Read finished runs for an analysis, and keep its output in a folder that it can resume from."""
 
 import argparse
+import contextlib
 import hashlib
+import io
 import json
 import shutil
 from collections.abc import Callable, Sequence, Set
@@ -15,15 +17,16 @@ from peft import PeftModel, set_peft_model_state_dict
 import causal_lm
 import data_prep
 import eval
-from data_prep import InputError, bounded
+from data_prep import InputError, Task, bounded
 from ilora_core.cli import Flags, show
 from ilora_core.files import lock, unlock
 from ilora_core.model.saving import read_tensors
-from ilora_core.run.config import FREE_FLAGS
-from ilora_core.run.finished import Finished, read_finished
+from ilora_core.model.weights import as_named_in, unwrapped
+from ilora_core.run.config import FREE_FLAGS, Finished, read_finished
 from ilora_core.run.migration import FORMAT
 from ilora_core.run.processes import rank
 from ilora_core.run.storage import broadcast_json, write_atomically, write_json, write_text
+from ilora_core.run.stored_rows import stored_tasks
 
 Weights = dict[str, torch.Tensor]
 _Value = TypeVar("_Value")
@@ -43,6 +46,15 @@ def flags_of(run: Finished, given: argparse.Namespace, **changes: Any) -> argpar
     return argparse.Namespace(**vars(args) | changes)
 
 
+def tasks_of(run: Finished, args: argparse.Namespace) -> list[Task]:
+    """Return the tasks that a run has stored. `args` are from `flags_of`."""
+    tasks = stored_tasks(run.folder, vars(args))
+    if any(task.metric == "own" for task in tasks):
+        fix = "train with one of the metrics in docs/scores.md"
+        raise InputError(f"{run.folder} was scored by a function in its script; {fix}")
+    return tasks
+
+
 def default_flags() -> Flags:
     """Return the default values of the training scripts' data flags and model flags."""
     parser = data_prep.FlagParser()
@@ -52,7 +64,7 @@ def default_flags() -> Flags:
 
 
 def known_digests(run: Finished) -> dict[str, str]:
-    """Return those hashes of a run's model and data that even the oldest runs have."""
+    """Return the hashes of a run's weights and of its examples' text, which every run has."""
     digests = run.flags["digests"].items()
     return {name: digest for name, digest in digests if not name.endswith(("/turns", "tokenizer"))}
 
@@ -60,36 +72,27 @@ def known_digests(run: Finished) -> dict[str, str]:
 def add_flags(parser: argparse.ArgumentParser) -> None:
     """Add the flags of every analysis that runs a model."""
     add = parser.add_argument
-    add(
-        "--out",
-        type=Path,
-        required=True,
-        metavar="DIR",
-        help="the folder to write the results to; if the command is interrupted, run it again to "
-        "resume",
+    about = (
+        "the folder to write the results to; if the command is interrupted, run it again to resume"
     )
-    add(
-        "--model",
-        help="the base model's Hugging Face name or folder (default: the one that the run was "
-        "trained from)",
+    add("--out", type=Path, required=True, metavar="DIR", help=about)
+    about = (
+        "the base model's Hugging Face name or folder (default: the one that the run was trained "
+        "from)"
     )
-    add(
-        "--device",
-        metavar="NAME",
-        help="the torch device to run on, such as cuda or cpu (default: a CUDA GPU if there is "
-        "one, else Apple's MPS, else the CPU)",
+    add("--model", help=about)
+    about = (
+        "the torch device to run on, such as cuda or cpu (default: a CUDA GPU if there is one, "
+        "else Apple's MPS, else the CPU)"
     )
-    add(
-        "--dtype",
-        choices=["float32", "bfloat16", "float16"],
-        help="the precision to run the model in (default: as in each run)",
+    add("--device", metavar="NAME", help=about)
+    about = "the precision to run the model in (default: as in each run)"
+    add("--dtype", choices=["float32", "bfloat16", "float16"], help=about)
+    about = (
+        "the most tokens in one forward pass; lower it if you run out of memory (default: as in "
+        "the run, or else what fits the device)"
     )
-    add(
-        "--micro-batch-tokens",
-        type=bounded(int, 1),
-        help="the most tokens in one forward pass; lower it if you run out of memory (default: as "
-        "in the run, or else what fits the device)",
-    )
+    add("--micro-batch-tokens", type=bounded(int, 1), help=about)
 
 
 def read_runs(folders: Sequence[Path], unlabelled: Set[str] = frozenset()) -> list[Finished]:
@@ -110,7 +113,8 @@ def read_runs(folders: Sequence[Path], unlabelled: Set[str] = frozenset()) -> li
     for run in runs:
         peers = [other.flags for other in runs if other.flags["method"] == run.flags["method"]]
         names = [n for n, value in run.flags.items() if any(p.get(n) != value for p in peers)]
-        words = [f"{n.replace('_', '-')}={run.flags[n]}" for n in names if n not in ignored]
+        names = [name for name in names if name not in ignored and run.flags[name] is not None]
+        words = [f"{name.replace('_', '-')}={run.flags[name]}" for name in names]
         for name in ("model", "init_adapter"):  # compared by content, but labelled by path
             if run.flags.get(name) and len({r.flags["digests"].get(name) for r in runs}) > 1:
                 words.append(Path(run.flags[name]).name)
@@ -118,8 +122,46 @@ def read_runs(folders: Sequence[Path], unlabelled: Set[str] = frozenset()) -> li
     return runs
 
 
+def additions(run: Finished) -> str:
+    """Say what a run adds to its published method, which helps it against the other rows."""
+    flags, added = run.flags, []
+    if flags["own_samples"]:
+        added.append(f"{flags['own_samples']} own samples")
+    if flags.get("keep_prompts"):
+        added.append("kept prompts")
+    if flags.get("replay_share"):
+        added.append(f"replay share {flags['replay_share']:g}")
+    if flags.get("balanced_memory"):
+        added.append("balanced buffer")
+    return ", ".join(added)
+
+
+def buffer_size(run: Finished) -> int | None:
+    """Return how many examples a run's replay buffer held during its last task, if known."""
+    if "buffer" in run.results:
+        return run.results["buffer"]
+    if "memory_fraction" not in run.flags or run.flags["method"] == "gpm":  # which keeps no example
+        return 0
+    try:  # the script did not report it, so it follows from the sizes of the tasks
+        with contextlib.redirect_stderr(io.StringIO()):
+            earlier = stored_tasks(run.folder, run.flags)[:-1]
+    except InputError:
+        return None
+    fraction, size = run.flags["memory_fraction"], run.flags.get("memory_size")
+    return sum(len(data_prep.draw_fraction(task.train, fraction, (), size)) for task in earlier)
+
+
+def described(run: Finished) -> str:
+    """Return a line with a run's label, what it adds and the size of its buffer."""
+    size = buffer_size(run)
+    buffer = "a buffer of unknown size" if size is None else f"{size} examples in its buffer"
+    return (
+        f"{run.label}: {buffer if size != 0 else 'no buffer'}; adds {additions(run) or 'nothing'}"
+    )
+
+
 def require_same_data(runs: Sequence[Finished], any_order: bool = False) -> None:
-    def described(run: Finished) -> dict[str, Any]:
+    def data_of(run: Finished) -> dict[str, Any]:
         flags = {f"--{name.replace('_', '-')}": run.flags[name] for name in DATA_FLAGS}
         order = {} if any_order else {"the order of --tasks": run.results["tasks"]}
         files = {f"the content of {n}": d[:8] for n, d in known_digests(run).items() if "/" in n}
@@ -128,9 +170,9 @@ def require_same_data(runs: Sequence[Finished], any_order: bool = False) -> None
     if "loss" in runs[0].results["metrics"]:
         fix = "put a test.jsonl with questions beside its documents, and train again"
         raise InputError(f"a task of {runs[0].folder} has a loss and no score; {fix}")
-    first = described(runs[0])
+    first = data_of(runs[0])
     for run in runs[1:]:
-        for name, value in described(run).items():
+        for name, value in data_of(run).items():
             if value != first.get(name):
                 raise InputError(
                     f"{runs[0].folder} and {run.folder} differ in {name} ({first.get(name)} and "
@@ -150,7 +192,13 @@ def read_weights(folder: Path) -> Weights:
     return {name: tensor for file in files for name, tensor in file.items()}
 
 
+def weights_for(learner: causal_lm.Learner, folder: Path) -> Weights:
+    """Read a saved learner's tensors, under the names that they have in this learner's model."""
+    return as_named_in(unwrapped(learner.model), read_weights(folder))
+
+
 def set_weights(learner: causal_lm.Learner, weights: Weights) -> None:
+    weights = as_named_in(unwrapped(learner.model), weights)
     if isinstance(learner.pool, causal_lm.PromptPool):
         learner.pool.prompts, learner.pool.selector = weights["prompts"], weights["weight"]
     elif isinstance(learner.model, PeftModel):

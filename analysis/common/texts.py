@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 import data_prep
 from data_prep import Example, InputError, say
-from ilora_core.data.encoding import encode, text_start
+from ilora_core.data.template import encode, text_start
 
 
 def read_texts(paths: Sequence[str]) -> dict[str, str]:

@@ -19,8 +19,8 @@ from transformers import (
 import causal_lm
 import data_prep
 from data_prep import Example, InputError, Task
-from ilora_core.data.encoding import cut_middle
 from ilora_core.data.tasks import task_name
+from ilora_core.data.template import cut_middle
 from ilora_core.model.loading import frozen_and_fast, read_weights
 from ilora_core.run.processes import device
 from ilora_core.scoring.answers import KNOWN_METRICS

@@ -7,7 +7,6 @@ as one block of UTF-8, and a text is tokenised only when a step needs it.
 from __future__ import annotations
 
 import argparse
-import contextlib
 import hashlib
 import math
 import re
@@ -26,10 +25,9 @@ from bert_forgetting.common.encoder import Tokenizer, Tokens
 from bert_forgetting.common.text_files import read_texts
 from data_prep import InputError, Seed, draw, say
 from ilora_core.cli import choose, show
-from ilora_core.data.layouts import READER
 from ilora_core.run.config import read_config
 from ilora_core.run.folder import Run, open_folder, release
-from ilora_core.run.migration import first_release_texts
+from ilora_core.run.migration import corpus_as_held_out
 
 MASK_RATE = 0.15
 MAX_CHARACTERS = {"captions": 100_000, "general": 2_000_000}  # the longest text allowed
@@ -41,7 +39,6 @@ def add_flags(parser: argparse.ArgumentParser, lr: float = 5e-5) -> None:
     flags.add_text_flags(parser)
     flags.add_training_flags(parser, lr)
     eval.add_folder_flags(parser, checkpoint_every=500)
-    parser.set_defaults(reader=READER)  # stored with the run: the version of the file reader
 
 
 @dataclass
@@ -138,33 +135,18 @@ def read_corpora(args: argparse.Namespace, needs_general: bool = False) -> dict[
     if "general" not in sources and (needs_general or general_test):
         who = "this method" if needs_general else "--general-test"
         raise InputError(f"{who} needs general text; pass --general FILE, such as Wikipedia")
-    corpora, encoding, is_older = {}, args.encoding or "utf-8", args.reader < 3
-    read_file = partial(read_texts, encoding=encoding, is_older=is_older)
+    corpora, read_file = {}, partial(read_texts, encoding=args.encoding or "utf-8")
+    stored = read_config(Path(args.out)) if args.out else {}
     for name, source in sources.items():
         test_source = general_test if name == "general" else []
         limit = args.max_captions if name == "captions" else None
-        reader = partial(read_corpus, source, args.held_out, limit, args.data_seed, test_source)
-        longest = math.inf if is_older else MAX_CHARACTERS[name]
-        reader = partial(reader, read_file=read_file, max_characters=longest)
-        corpora[name] = read = _read_as_stored(name, reader, args.out, encoding)
-        say(f"{name}: {len(read.train)} texts to train on, {len(read.held_out)} held out")
+        read = partial(read_corpus, source, args.held_out, limit, args.data_seed, test_source)
+        corpus = read(read_file, MAX_CHARACTERS[name])
+        corpora[name] = corpus = corpus_as_held_out(
+            corpus, name, stored, vars(args), read, read_file
+        )
+        say(f"{name}: {len(corpus.train)} texts to train on, {len(corpus.held_out)} held out")
     return corpora
-
-
-def _read_as_stored(
-    name: str, read: Callable[..., Corpus], out: str | None, encoding: str
-) -> Corpus:
-    """Read a corpus. If `out` holds an older run, read the files as that run's version did."""
-    corpus, config = read(), read_config(Path(out)) if out else {}
-    stored = config.get("digests", {}).get(f"--{name}")
-    if stored and stored != corpus.digest:
-        with contextlib.suppress(InputError):
-            earlier = read(read_file=partial(first_release_texts, encoding=encoding))
-            if earlier.digest == stored:
-                now = "a new run would tell their texts from headers, fields and image names"
-                say(f"{out} keeps its own reading of the --{name} files; {now}")
-                return earlier
-    return corpus
 
 
 def open_run(args: argparse.Namespace, corpora: dict[str, Corpus]) -> Run:

@@ -20,6 +20,7 @@ from bert_forgetting.common import packing
 from bert_forgetting.common.packing import Model, Tokens
 from ilora_core.cli import FlagParser, Flags, InputError, bounded, choose, loading, say
 from ilora_core.model.inputs import upload
+from ilora_core.model.loading import no_unasked_downloads
 from ilora_core.run.base_model import hub_commit
 from ilora_core.run.processes import default_dtype, device, gather, rank
 from ilora_core.run.settings import resolve
@@ -29,38 +30,31 @@ Tokenizer = transformers.PreTrainedTokenizerBase
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
-    add(
-        "--model",
-        default="google-bert/bert-base-uncased",
-        help="the model to use: a Hugging Face name, a model's folder, or the folder of a "
-        "finished training run",
+    about = (
+        "the model to use: a Hugging Face name, a model's folder, or the folder of a finished "
+        "training run"
     )
-    add(
-        "--revision",
-        metavar="COMMIT",
-        help="the commit of a Hugging Face model to load (default: the latest one when the run "
-        "starts)",
+    add("--model", default="google-bert/bert-base-uncased", help=about)
+    about = (
+        "the commit of a Hugging Face model to load (default: the latest one when the run starts)"
     )
-    add(
-        "--micro-batch-tokens",
-        type=bounded(int, 1),
-        default=4096,
-        help="the most tokens in one forward pass. A larger batch is split into several passes, "
-        "so lower this if you run out of memory",
+    add("--revision", metavar="COMMIT", help=about)
+    about = (
+        "the most tokens in one forward pass. A larger batch is split into several passes, so "
+        "lower this if you run out of memory"
     )
-    add(
-        "--device",
-        metavar="NAME",
-        help="the torch device to run on, such as cuda or cpu (default: a CUDA GPU if there is "
-        "one, else Apple's MPS, else the CPU)",
+    add("--micro-batch-tokens", type=bounded(int, 1), default=4096, help=about)
+    about = (
+        "the torch device to run on, such as cuda or cpu (default: a CUDA GPU if there is one, "
+        "else Apple's MPS, else the CPU)"
     )
+    add("--device", metavar="NAME", help=about)
     dtypes = ["float32", "bfloat16", "float16"]
-    add(
-        "--dtype",
-        choices=dtypes,
-        help="the precision of the matrix products; the weights always stay in float32 (default: "
-        "bfloat16 on a CUDA or Intel GPU, float16 on a T4 or V100, and else float32)",
+    about = (
+        "the precision of the matrix products; the weights always stay in float32 (default: "
+        "bfloat16 on a CUDA or Intel GPU, float16 on a T4 or V100, and else float32)"
     )
+    add("--dtype", choices=dtypes, help=about)
 
 
 def resolve_flags(
@@ -139,6 +133,7 @@ def load_model(args: argparse.Namespace, with_vocabulary_head: bool = True) -> M
     return model
 
 
+@no_unasked_downloads()
 def _pretrained(auto_class: Any, name: str, revision: str | None) -> tuple[Model, set[str]]:
     model, report = auto_class.from_pretrained(
         name,

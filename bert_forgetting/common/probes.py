@@ -29,30 +29,23 @@ COLORS += ["pink", "purple", "red", "white", "yellow"]
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("probes (tests during training)").add_argument
-    add(
-        "--memory-colors",
-        metavar="DIR",
-        help="the folder of the Memory Colors data, to test whether the model knows the usual "
-        "colours of things (default: skip this test)",
+    about = (
+        "the folder of the Memory Colors data, to test whether the model knows the usual colours "
+        "of things (default: skip this test)"
     )
-    add(
-        "--lama",
-        metavar="DIR",
-        help="the folder of the LAMA data, to test the model's knowledge of facts (default: skip "
-        "this test)",
+    add("--memory-colors", metavar="DIR", help=about)
+    about = (
+        "the folder of the LAMA data, to test the model's knowledge of facts (default: skip this "
+        "test)"
     )
-    add(
-        "--blimp",
-        metavar="DIR",
-        help="the folder of the BLiMP data, to test the model's grammar (default: skip this test)",
+    add("--lama", metavar="DIR", help=about)
+    about = "the folder of the BLiMP data, to test the model's grammar (default: skip this test)"
+    add("--blimp", metavar="DIR", help=about)
+    about = (
+        "during training, test this many facts of each kind in LAMA, and a tenth as many sentence "
+        "pairs for each rule of grammar in BLiMP"
     )
-    add(
-        "--max-probe",
-        type=bounded(int, 1),
-        default=30,
-        help="during training, test this many facts of each kind in LAMA, and a tenth as many "
-        "sentence pairs for each rule of grammar in BLiMP",
-    )
+    add("--max-probe", type=bounded(int, 1), default=30, help=about)
 
 
 def read_probes(tokenizer: Tokenizer, args: argparse.Namespace) -> dict[str, Measure]:

@@ -16,8 +16,7 @@ from pathlib import Path
 import data_prep
 from data_prep import InputError, say
 from ilora_core.data.fields import MAX_EMPTY_SHARE
-from ilora_core.data.tables import read_records, text_field
-from ilora_core.data.text import read_lines
+from ilora_core.data.tables import read_lines, read_records, text_field
 
 _TEXT_FIELDS = ("caption", "phrase", "text")
 _IMAGE_FIELDS = ["image_id", "image", "image_url", "url", "filename", "file_name", "image_name"]
@@ -64,15 +63,9 @@ class _Found:
     image: object = None  # as in {"image": {"path": "a.jpg"}, "caption": ...}
 
 
-def read_texts(
-    path: Path, add: Callable[[str, object], None], encoding: str = "utf-8", is_older: bool = False
-) -> None:
-    """Call `add(text, image)` for each text of a file. The image is None if the file names none.
-
-    With `is_older`, images are recognised as an earlier release did it, so that its runs can
-    resume.
-    """
-    _Reader(path, add, encoding, is_older).read()
+def read_texts(path: Path, add: Callable[[str, object], None], encoding: str = "utf-8") -> None:
+    """Call `add(text, image)` for each text of a file. The image is None if the file names none."""
+    _Reader(path, add, encoding).read()
 
 
 @dataclass
@@ -80,7 +73,6 @@ class _Reader:
     path: Path
     add: Callable[[str, object], None]
     encoding: str
-    is_older: bool
 
     def read(self) -> None:
         if not self.path.is_file():
@@ -104,8 +96,6 @@ class _Reader:
     def _image_of(self, row: Mapping[str, object], text_fields: Container[str]) -> object:
         """Find a row's image: a usual field, else an image's file name, else a likely field."""
         names = [name for name in _IMAGE_FIELDS if name in row]
-        if self.is_older:
-            return row[names[0]] if names and not isinstance(row[names[0]], _Found) else None
         if not names:
             others = [name for name in row if name not in text_fields]
             names = [name for name in others if _is_image_name(row[name])]
@@ -192,7 +182,7 @@ class _Reader:
                 continue
             # A line of prose may hold "text" between commas, so a header needs more evidence.
             has_image = bool(set(names) & {"id", *_IMAGE_FIELDS})
-            if not self.is_older and len(names) == 2:
+            if len(names) == 2:
                 has_image |= any(map(_OTHER_IMAGE_FIELD.fullmatch, names))
             opens_a_list = number == 1 and (is_table or delimiter == "\t" or len(names) == 1)
             if has_image or opens_a_list or (is_table and set(names) & set(_TEXT_FIELDS)):
@@ -202,9 +192,7 @@ class _Reader:
     def _table_rows(self, names: list[str]) -> Iterator[dict[str, str]]:
         texts = _text_columns(names)
         is_header, wanted = set(texts).issubset, " and ".join(texts)
-        for place, row in read_records(
-            self.path, is_header, wanted, "", self.encoding, self.is_older
-        ):
+        for place, row in read_records(self.path, is_header, wanted, "", self.encoding):
             cells = {name: cell for name, cell in row.items() if isinstance(cell, str)}
             yield cells | {name: text_field(row, name, place) for name in texts}
 
@@ -225,7 +213,7 @@ class _Reader:
                 yield dict(zip(names, cells, strict=True))
             else:
                 odd.append(number)
-        if len(odd) > MAX_EMPTY_SHARE * count and not self.is_older:
+        if len(odd) > MAX_EMPTY_SHARE * count:
             cause = f"this and {len(odd) - 1} more of {count} rows are unlike the header"
             raise InputError(f"{self.path}, line {odd[0]}: {cause}; give each row every cell")
         if odd:
@@ -234,7 +222,7 @@ class _Reader:
     def _take_row(self, row: dict[str, str]) -> None:
         columns = _text_columns(list(row))
         image = self._image_of(row, columns)
-        if image is None and not self.is_older:  # beside captions, a repeated id is their image's
+        if image is None:  # beside captions, a repeated id is their image's
             image = row.get("id") or None
         for name in columns:
             texts = [row[name]]

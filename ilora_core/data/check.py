@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 from ilora_core.data.documents import with_title
 from ilora_core.data.examples import Example, Task
 from ilora_core.data.layouts import Fields
-from ilora_core.data.reading import Splits, read_splits
-from ilora_core.data.splits import split_files, task_sources
+from ilora_core.data.splits import Splits, read_splits, split_files, task_sources
 from ilora_core.data.tasks import (
     Sampling,
     check_answers,
     chosen_tasks,
     document_task,
     training_rows,
+    with_test,
 )
 from ilora_core.scoring.answers import infer_metric
 
@@ -29,7 +29,7 @@ def describe_tasks(
     """Each task as a run reads it, before any sampling, with its counts and lengths."""
     sources = task_sources(data)
     metrics = chosen_tasks(specs, [], list(sources), " ".join(data))
-    for name, splits in read_splits(sources, metrics, {"test", "eval"}, fields, seed).items():
+    for name, splits in read_splits(sources, metrics, {"test", "eval"}, fields).items():
         if "copy of test" in splits:
             splits["eval"] = splits.pop("copy of test")
         if splits["train"][0].is_text:
@@ -38,6 +38,7 @@ def describe_tasks(
             lengths = _lengths([window.answer for window in task.train])
             yield task, {"counts": counts, "metric": task.metric, "window_characters": lengths}
             continue
+        splits = with_test(splits, seed)
         metric = metrics[name] or infer_metric([example.answer for example in splits["train"]])
         check_answers(name, metric, splits["test"] + splits.get("eval", []))
         train, split = training_rows(name, splits["train"], splits["test"], "test")

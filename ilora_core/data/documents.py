@@ -8,8 +8,7 @@ from pathlib import Path
 from ilora_core.cli import InputError
 from ilora_core.data.examples import Example
 from ilora_core.data.layouts import ANY_ANSWER, ANY_PROMPT
-from ilora_core.data.tables import SUFFIXES, Row, file_format, read_records, text_field
-from ilora_core.data.text import read_text
+from ilora_core.data.tables import SUFFIXES, Row, file_format, read_records, read_text, text_field
 from ilora_core.data.turns import has_text
 
 DOCUMENT_SUFFIXES = (".txt", ".md")
@@ -30,7 +29,7 @@ def _split_name(path: Path) -> str | None:
     return _SPLIT_NAMES.get(re.split(r"\.|-\d+-of-", path.name.lower())[0])
 
 
-def _visible_files(folder: Path) -> list[Path]:
+def visible_files(folder: Path) -> list[Path]:
     paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
     hidden = (".", "__", "~")
     return [folder / p for p in sorted(paths) if not any(n.startswith(hidden) for n in p.parts)]
@@ -44,7 +43,7 @@ def document_files(source: Path) -> dict[str, list[Path]]:
     """
     if source.is_file():
         return {"train": [source]} if file_format(source) in DOCUMENT_SUFFIXES else {}
-    files = _visible_files(source)
+    files = visible_files(source)
     documents = [path for path in files if file_format(path) in DOCUMENT_SUFFIXES]
     data = [path for path in files if file_format(path) in SUFFIXES]
     named = [path for path in data if _split_name(path)]
@@ -62,7 +61,7 @@ def document_files(source: Path) -> dict[str, list[Path]]:
 
 def unread_remarks(source: Path, read: Sequence[Path]) -> list[str]:
     """A line for the files in a folder of documents that look like content, and are not read."""
-    others = sorted(set(_visible_files(source)) - set(read))
+    others = sorted(set(visible_files(source)) - set(read))
     others = [path for path in others if file_format(path) in (*_UNREADABLE, *SUFFIXES)]
     if not others:
         return []

@@ -1,16 +1,17 @@
-"""Examples and tasks, and which examples a step gets.
+"""Examples and tasks, which examples a step gets, and the demo's generated tasks.
 
 Each choice is a pure function of its seed, so every process makes the same one, and a resumed run
 needs no random state.
 """
 
+import itertools
 import math
 import random
 from collections import Counter
-from collections.abc import Sequence, Sized
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 _Item = TypeVar("_Item")
 Seed = tuple[int | str, ...]  # names one random choice, such as (args.seed, task, step)
@@ -63,6 +64,19 @@ class Task:
     validation: list[Example] = field(default_factory=list)  # for --eval-every; never test data
     split: str = "test"  # or "eval"; or "train", if the scored rows are trained on too
     general_questions: list[Example] = field(default_factory=list)  # for a run's verdict
+    # The whole test and eval splits, for scoring more or other rows after the run.
+    held_out: dict[str, list[Example]] = field(default_factory=dict)
+    # The file or folder that it was read from, and a digest of that and of how it was read.
+    source: str = field(default="", compare=False)
+    source_digest: str = field(default="", compare=False)
+    own_metric: Callable[[str, str], float] | None = None  # see `with_metric`
+    # The task before a script changed it. A run stores this, and a resumed script changes it again.
+    as_read: "Task | None" = field(default=None, repr=False, compare=False)
+
+
+def with_metric(task: Task, metric: Callable[[str, str], float]) -> Task:
+    """The task, scored by your own `metric(prediction, answer)`, which gives 0 to 100."""
+    return replace(task, metric="own", own_metric=metric)
 
 
 def system_prompt(examples: Sequence[Example]) -> str:
@@ -77,26 +91,32 @@ def draw(items: Sequence[_Item], count: int, seed: Seed) -> list[_Item]:
     return random.Random(repr(seed)).sample(items, min(count, len(items)))
 
 
-def draw_fraction(items: Sequence[_Item], fraction: float | None, seed: Seed) -> list[_Item]:
-    """That fraction of the items, and at least one unless the fraction is 0.
+def draw_fraction(
+    items: Sequence[_Item], fraction: float | None, seed: Seed, size: int | None = None
+) -> list[_Item]:
+    """`size` of the items or, without that, a fraction: at least one unless the fraction is 0.
 
-    With no fraction it is a tenth, but no fewer than 200, since a tenth of a small task is too
-    little to keep that task by.
+    With neither it is a tenth, but no fewer than 200, since a tenth of a small task is too little
+    to keep that task by.
     """
-    return draw(items, _share(len(items), fraction), seed)
+    return draw(items, _kept_count(len(items), fraction, size), seed)
 
 
-def draw_balanced(examples: Sequence[Example], fraction: float | None, seed: Seed) -> list[Example]:
+def draw_balanced(
+    examples: Sequence[Example], fraction: float | None, seed: Seed, size: int | None = None
+) -> list[Example]:
     """As many as `draw_fraction` gives, but taking each distinct answer in turn."""
     by_answer: dict[str, list[Example]] = {}
     for example in draw(examples, len(examples), seed):
         by_answer.setdefault(example.answer.strip(), []).append(example)
     ranked = [pair for group in by_answer.values() for pair in enumerate(group)]
     ranked.sort(key=lambda pair: pair[0])
-    return [example for _, example in ranked[: _share(len(examples), fraction)]]
+    return [example for _, example in ranked[: _kept_count(len(examples), fraction, size)]]
 
 
-def _share(count: int, fraction: float | None) -> int:
+def _kept_count(count: int, fraction: float | None, size: int | None) -> int:
+    if size is not None:
+        return size
     if fraction is None:
         return max(round(count / 10), min(count, 200))
     return max(round(fraction * count), 1) if fraction > 0 else 0
@@ -109,11 +129,14 @@ def replay_count(batch_size: int, share: float | None) -> int:
     return max(round(batch_size * share / (1 - share)), 1)
 
 
-class _Replaying(list[_Item]):
-    """A task's examples. `batch_at` adds old ones to each batch, until they are `share` of it."""
+@dataclass(frozen=True)
+class _Replayed(Example):
+    """An old example that `batch_at` adds to the batches, and does not shuffle into an epoch.
 
-    memory: Sequence[_Item]
-    share: float
+    The mark is on the example, so a script may copy, sort or extend the list that holds it.
+    """
+
+    share: float = 0.0  # of each batch
 
 
 def with_replay(train: list[Example], memory: list[Example], share: float | None) -> list[Example]:
@@ -123,23 +146,30 @@ def with_replay(train: list[Example], memory: list[Example], share: float | None
     """
     if share is None:
         return train + memory
-    pool = _Replaying(train)
-    pool.memory, pool.share = memory, share
-    return pool
+    return train + [_Replayed(**vars(example), share=share) for example in memory]
 
 
-def step_count(examples: Sized, batch_size: int, epochs: int) -> int:
-    return epochs * math.ceil(len(examples) / batch_size)
+def _apart_from_replayed(items: Sequence[_Item]) -> tuple[Sequence[_Item], list[Any]]:
+    if _Replayed not in map(type, items):
+        return items, []
+    new = [item for item in items if type(item) is not _Replayed]
+    return new, [item for item in items if type(item) is _Replayed]
+
+
+def step_count(examples: Sequence[object], batch_size: int, epochs: int) -> int:
+    new, _ = _apart_from_replayed(examples)
+    return epochs * math.ceil(len(new) / batch_size)
 
 
 def batch_at(items: Sequence[_Item], step: int, batch_size: int, seed: Seed) -> list[_Item]:
     """A step's batch. Each epoch is a new shuffle, whose last batch may be short."""
-    epoch, number = divmod(step, math.ceil(len(items) / batch_size))
-    order = shuffled_range(len(items), (*seed, "epoch", epoch))
-    batch = [items[i] for i in order[number * batch_size : (number + 1) * batch_size]]
-    if isinstance(items, _Replaying):
-        count = replay_count(batch_size, items.share)
-        batch += draw(items.memory, count, (seed[0], "replay", *seed[1:], step))
+    new, replayed = _apart_from_replayed(items)
+    epoch, number = divmod(step, math.ceil(len(new) / batch_size))
+    order = shuffled_range(len(new), (*seed, "epoch", epoch))
+    batch = [new[i] for i in order[number * batch_size : (number + 1) * batch_size]]
+    if replayed:
+        count = replay_count(batch_size, replayed[0].share)
+        batch += draw(replayed, count, (seed[0], "replay", *seed[1:], step))
     return batch
 
 
@@ -154,3 +184,43 @@ def token_count(examples: Sequence[HasIds]) -> int:
 
 def answer_count(examples: Sequence[Example]) -> int:
     return sum(len(e.earlier_answers) + len(e.answer_ids) for e in examples)
+
+
+# The generated stream that a script trains on when it is given no data.
+
+_DEMO_WORDS = {
+    "animal": ["dog", "cat", "horse", "lion", "sheep", "tiger", "rabbit", "wolf"],
+    "color": ["red", "blue", "green", "yellow", "purple", "black", "white", "brown"],
+    "fruit": ["apple", "banana", "lemon", "cherry", "grape", "peach", "pear", "mango"],
+    "country": ["France", "Japan", "Brazil", "Canada", "Egypt", "India", "Spain", "Kenya"],
+}
+_DEMO_SIZES = {"train": 320, "test": 50, "eval": 50}
+
+
+def demo_stream() -> dict[str, dict[str, list[Example]]]:
+    """Three generated tasks that ask different things about the same lists of four words.
+
+    With shared inputs only the instruction tells the tasks apart, so each overwrites the last.
+    """
+    category = {word: name for name, words in _DEMO_WORDS.items() for word in words}
+    questions: dict[str, tuple[str, Callable[[list[str]], str]]] = {
+        "last-word": ("Repeat the last word.", lambda words: words[-1]),
+        "first-category": ("Name the category of the first word.", lambda w: category[w[0]]),
+        "second-word": ("Repeat the second word.", lambda words: words[1]),
+    }
+    # No set of words comes twice, so no list is in two splits.
+    sets = draw(
+        list(itertools.product(*_DEMO_WORDS.values())), sum(_DEMO_SIZES.values()), ("demo",)
+    )
+    lists = (draw(words, len(words), ("demo", n)) for n, words in enumerate(sets))
+    splits = {split: list(itertools.islice(lists, size)) for split, size in _DEMO_SIZES.items()}
+    return {
+        name: {
+            split: [
+                Example(f"{question}\nWords: {' '.join(words)}\nAnswer:", answer(words), task=name)
+                for words in word_lists
+            ]
+            for split, word_lists in splits.items()
+        }
+        for name, (question, answer) in questions.items()
+    }

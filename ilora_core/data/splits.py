@@ -1,15 +1,24 @@
-"""Which tasks --data holds, and which files are their splits."""
+"""--data to splits: which tasks it holds, which files are their splits, and reading those."""
 
+import contextlib
+import hashlib
 import json
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from ilora_core.cli import InputError
-from ilora_core.data.documents import DOCUMENT_SUFFIXES, document_files
-from ilora_core.data.tables import SUFFIXES, file_format
-from ilora_core.data.text import read_text
+from ilora_core.cli import InputError, say
+from ilora_core.data.documents import (
+    DOCUMENT_SUFFIXES,
+    document_files,
+    unread_remarks,
+    visible_files,
+)
+from ilora_core.data.examples import Example
+from ilora_core.data.fields import Remarks, read_file
+from ilora_core.data.layouts import Fields
+from ilora_core.data.tables import SUFFIXES, file_format, read_text
 
 SPLITS = ("train", "test", "eval")
 _STEMS = {"train": "train", "test": "test", "eval": "(?:eval|validation|valid|val|dev)"}
@@ -172,3 +181,96 @@ def require_whole(folder: Path, split: str) -> None:
         more = f" and {count - len(numbers) - 1} more" if count - len(numbers) > 1 else ""
         fix = "fetch what is missing, or pass one shard as --data"
         raise InputError(f"{files[0].parent} lacks the shard {name}{more}; {fix}")
+
+
+# A task's files to its splits: train, test and eval, each of them whole.
+
+Splits = dict[str, list[Example]]
+
+
+def read_splits(
+    sources: dict[str, Path], metrics: dict[str, str], wanted: set[str], fields: Fields
+) -> dict[str, Splits]:
+    """Each task's splits, whole. Says what it passes over.
+
+    A faulty test or eval file stops the run only if that split is `wanted`, and is else empty.
+    """
+    tasks, found = {}, set()
+    for name, metric in metrics.items():
+        remarks = Remarks()
+        tasks[name] = _read_task(sources[name], name, wanted, fields, remarks)
+        if metric == "sari":
+            remarks.unused.pop("source", None)
+        for line in remarks.lines(fields):
+            say(f"{name}: {line}")
+        found |= remarks.added
+    if tasks and (missing := [name for name in fields.added if name not in found]):
+        raise InputError(f"--prompt-field +{missing[0]}: no row has that field; check its spelling")
+    return tasks
+
+
+def _read_task(
+    source: Path, name: str, wanted: set[str], fields: Fields, remarks: Remarks
+) -> Splits:
+    documents = document_files(source)
+    if documents:
+        for line in unread_remarks(source, [path for own in documents.values() for path in own]):
+            say(f"{name}: {line}")
+    elif source.is_dir():
+        if not split_files(source, "train"):
+            fix = f"add train.jsonl, or another of {', '.join(SUFFIXES)}"
+            raise InputError(f"{source} has no train file; {fix}")
+        for line in folder_remarks(source):
+            say(line)
+
+    def files_of(split: str) -> list[Path]:
+        if documents:
+            return documents.get(split, [])
+        if source.is_file():
+            return [source] if split == "train" else []
+        require_whole(source, split)
+        return split_files(source, split)
+
+    splits: Splits = {}
+    for split in SPLITS:
+        is_wanted = split == "train" or split in wanted
+        own = remarks if is_wanted else Remarks(first_option=remarks.first_option)
+        try:
+            if paths := files_of(split):
+                splits[split] = [e for path in paths for e in read_file(path, name, fields, own)]
+                _check_split(name, split, splits)
+        except (InputError, OSError):
+            if is_wanted:
+                raise
+            splits[split] = []
+    if not documents and splits.get("eval") and set(splits["eval"]) <= set(splits.get("test", [])):
+        eval_file, test_file = (files_of(split)[0].name for split in ("eval", "test"))
+        say(f"{name}: {eval_file} is the same as {test_file}, so it is never tuned on")
+        splits["copy of test"] = splits.pop("eval")
+    return splits
+
+
+def _check_split(name: str, split: str, splits: Splits) -> None:
+    examples, train = splits[split], splits["train"]
+    if not examples:
+        raise InputError(f"{name}: its {split} files hold no text; add some")
+    # Documents may be scored on text or on questions, but answers only on answers.
+    is_text = {example.is_text for example in examples}
+    if len(is_text) > 1 or (True in is_text and not train[0].is_text):
+        fix = "give every row an answer, or move the files with none away"
+        raise InputError(f"{name}: its {split} rows include text with no answer; {fix}")
+    is_unlabelled = all(example.answer.strip() in ("-1", "-1.0") for example in examples)
+    if split != "train" and is_unlabelled and any(e.answer != examples[0].answer for e in train):
+        fix = f"move the {split} file away, and a part of train is held out in its place"
+        raise InputError(f"{name}: every {split} answer is -1, which means no label; {fix}")
+
+
+def source_digest(source: Path, fields: Fields) -> str:
+    """A digest of a task's files, and of the flags that say how they are read."""
+    digest = hashlib.sha256(repr((fields.prompt, fields.added, fields.answer)).encode())
+    digest.update(repr(fields.encoding).encode())
+    for path in [source] if source.is_file() else visible_files(source):
+        with contextlib.suppress(OSError), path.open("rb") as file:  # reading it says what is wrong
+            digest.update(os.fsencode(path.relative_to(source).as_posix()))
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()

@@ -3,19 +3,85 @@
 import hashlib
 import json
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from ilora_core.cli import InputError, say
-from ilora_core.data.demo import demo_stream
+from ilora_core.cli import Flags, InputError, say
 from ilora_core.data.examples import Example, Seed, Task, shuffled_range
-from ilora_core.data.holdout import hold_out, untrained, without_scored
-from ilora_core.data.layouts import Fields
-from ilora_core.data.reading import Splits, read_splits
-from ilora_core.data.splits import task_sources, unread_files
+from ilora_core.data.layouts import Fields, named_fields
+from ilora_core.data.splits import SPLITS, Splits, read_splits, source_digest
+from ilora_core.data.turns import plain_prompt, turn
 from ilora_core.scoring.answers import KNOWN_METRICS, TASK_METRICS, infer_metric, stated_letter
 
+# Keeping the examples that are scored apart from those that are trained on.
+#
+# A chat is trained on its earlier answers too. So one chat may hold the prompt of another row, as
+# when a conversation is saved with one row for each turn.
+
+Examples = list[Example]
+
+
+def prompts_in(example: Example) -> list[str]:
+    """Every prompt whose answer an example holds: those of its earlier turns, and its own."""
+    if example.is_text:  # it has no prompt, and is known by its text
+        return [example.answer]
+    turns = [turn(role, text) for role, text in example.turns]
+    answers = [n for n, message in enumerate(turns) if n and message["role"] == "assistant"]
+    return [*(plain_prompt(turns[:n]) for n in answers), example.prompt]
+
+
+def untrained(scored: Sequence[Example], train: Iterable[Example]) -> Examples:
+    """The scored examples whose prompt is answered nowhere in `train`."""
+    keys = [example.answer if example.is_text else example.prompt for example in scored]
+    unseen = set(keys)
+    for example in train:
+        unseen.difference_update(prompts_in(example))
+    return [example for example, key in zip(scored, keys, strict=True) if key in unseen]
+
+
+def without_scored(train: Examples, scored: Sequence[Example]) -> Examples:
+    """The training examples that answer no scored prompt."""
+    prompts = {example.prompt for example in scored}
+    return [example for example in train if prompts.isdisjoint(prompts_in(example))]
+
+
+def hold_out(rows: Examples, split: str, seed: int) -> tuple[Examples, Examples]:
+    """The rows to train on, and about a tenth that is held out as `split`."""
+    name = rows[0].task
+    held = _held_by_content(rows, (seed, split))
+    train = [example for example in rows if example.prompt not in held]
+    if not train or not held:
+        fix = f"add more, or put it in a folder as train, beside a {split} file"
+        raise InputError(f"{name}: too few prompts to hold any out; {fix}")
+    count = len({example.prompt for example in rows})
+    say(f"{name}: no {split} file, so {len(held)} of its {count} prompts are held out")
+    return train, [example for example in rows if example.prompt in held]
+
+
+def _held_by_content(rows: Examples, seed: tuple[int, str]) -> set[str]:
+    """The prompts of a tenth of the conversations. The order of the rows plays no part."""
+    conversation = {}  # for each prompt, the longest one that goes on from it
+    for example in sorted(rows, key=lambda example: (len(example.prompt), example.prompt)):
+        for prompt in prompts_in(example):
+            conversation[_digest(prompt, seed)] = _digest(example.prompt, seed)
+    own = [conversation[_digest(example.prompt, seed)] for example in rows]
+    distinct = sorted(set(own))
+    lowest = set(distinct[: max(round(len(distinct) / 10), 1)])
+    held = [example for example, key in zip(rows, own, strict=True) if key in lowest]
+    others = (example for example, key in zip(rows, own, strict=True) if key not in lowest)
+    return {example.prompt for example in untrained(held, others)}  # chats may open alike
+
+
+def _digest(prompt: str, seed: tuple[int, str]) -> bytes:
+    return hashlib.sha256(f"{seed}{prompt}".encode()).digest()
+
+
+# Splits to tasks: which examples a run trains on and scores, and for how long.
+
+Sources = dict[str, Path | Splits]  # for each task its file or folder, or else its examples
 LOSS_WINDOWS = 100  # the loss on documents that are trained on is taken on this many windows
 
 
@@ -35,35 +101,75 @@ class Sampling:
     seed: int = 0
     needs_validation: bool = False
 
+    @property
+    def splits(self) -> set[str]:
+        """The splits that are used beside train."""
+        return {self.split, "eval"} if self.needs_validation else {self.split}
 
-def read_tasks(
-    data: Sequence[str] | None,
-    specs: Sequence[str] | None,
-    learned: Sequence[str],
-    fields: Fields,
-    sampling: Sampling,
-) -> list[Task]:
-    """The named tasks in order, sampled but not yet tokenised. With no `data`, the demo's."""
-    if not data:
-        demo = demo_stream()
-        metrics = chosen_tasks(specs, learned, list(demo), "the demo stream (see --data)")
-        say("Data: the generated demo stream (made-up word lists). Pass --data for your own.")
-        splits = {name: demo[name] for name in metrics}
-    else:
-        sources = task_sources(data)
-        metrics = chosen_tasks(specs, learned, list(sources), " ".join(data))
-        for line in [] if specs else unread_files(data):
-            say(line)
-        wanted = {sampling.split, "eval"} if sampling.needs_validation else {sampling.split}
-        splits = read_splits(sources, metrics, wanted, fields, sampling.seed)
+
+def sampling_of(flags: Flags) -> Sampling:
+    limits = flags["max_train"], flags["max_test"]
+    return Sampling(flags["split"], *limits, flags["data_seed"], bool(flags["eval_every"]))
+
+
+def fields_of(flags: Flags) -> Fields:
+    return named_fields(flags["prompt_field"], flags["answer_field"], flags["encoding"])
+
+
+def read_tasks(sources: Sources, flags: Flags, stored: Sequence[Task] = ()) -> list[Task]:
+    """The tasks that the flags name, in order, sampled but not yet tokenised.
+
+    One that a run has `stored` is taken as it is, and its source is not read.
+    """
+    by_name = {task.name: task for task in stored}
+    where = " ".join(flags["data"] or []) or "the demo stream (see --data)"
+    learned = flags["already_learned"] or []
+    metrics = chosen_tasks(flags["tasks"], learned, list(by_name | sources), where)
+    new = read_sources(sources, {n: m for n, m in metrics.items() if n not in by_name}, flags)
     tasks: list[Task] = []
     for name, metric in metrics.items():
-        if splits[name]["train"][0].is_text:
-            task = document_task(name, metric, splits.pop(name), sampling)
+        if name in by_name:
+            tasks.append(replace(by_name[name], metric=metric or by_name[name].metric))
         else:
-            task = _make_task(name, metric, splits.pop(name), sampling, fields.separates_splits)
-        tasks.append(_apart_from(tasks, task) if fields.separates_splits else task)
+            tasks.append(apart_from(tasks, new[name]))
     return tasks
+
+
+def read_sources(sources: Sources, metrics: dict[str, str], flags: Flags) -> dict[str, Task]:
+    """Each task of `metrics` by itself, with no regard to the others."""
+    fields, sampling = fields_of(flags), sampling_of(flags)
+    paths = {name: path for name in metrics if isinstance(path := sources[name], Path)}
+    read = read_splits(paths, {name: metrics[name] for name in paths}, sampling.splits, fields)
+    tasks = {}
+    for name, metric in metrics.items():
+        source = sources[name]
+        if isinstance(source, Path):
+            task = make_task(name, metric, read.pop(name), sampling)
+            tasks[name] = with_source(task, source, fields)
+        else:
+            tasks[name] = make_task(name, metric, source, sampling)
+    return tasks
+
+
+def with_source(task: Task, source: Path, fields: Fields) -> Task:
+    return replace(task, source=str(source.resolve()), source_digest=source_digest(source, fields))
+
+
+def own_sources(examples: Mapping[str, Mapping[str, Sequence[Example]]]) -> Sources:
+    """Check the examples that a script passes in place of --data, and give each its task's name."""
+    sources: Sources = {}
+    for name, splits in examples.items():
+        if not re.fullmatch(r"\w[\w .+-]*", str(name)):
+            raise InputError(f"the task name {name!r} names files too; use letters, digits and -")
+        if not isinstance(splits, Mapping) or not splits.get("train") or splits.keys() - {*SPLITS}:
+            form = '{"train": [...], "test": [...]}, in which "test" and "eval" are optional'
+            raise InputError(f"the examples of {name} must have the form {form}")
+        for e in (example for rows in splits.values() for example in rows):
+            if not (isinstance(e, Example) and type(e.prompt) is type(e.answer) is str):
+                fix = "give each as data_prep.Example(prompt, answer), with two strings"
+                raise InputError(f"{name} has the example {repr(e)[:60]}; {fix}")
+        sources[name] = {s: [replace(e, task=name) for e in splits[s]] for s in splits if splits[s]}
+    return sources
 
 
 def chosen_tasks(
@@ -119,43 +225,55 @@ def epochs_per_task(epochs: Any, tasks: int, learned: int = 0) -> list[Any]:
     return [1] * (tasks - len(epochs)) + epochs
 
 
+def make_task(name: str, metric: str, splits: Splits, sampling: Sampling) -> Task:
+    if splits["train"][0].is_text:
+        return document_task(name, metric, splits, sampling)
+    return _task_with_answers(name, metric, with_test(splits, sampling.seed), sampling)
+
+
+def with_test(splits: Splits, seed: int) -> Splits:
+    """Without a test file, a part of train is held out: under --split eval too, to stay unseen."""
+    if "test" in splits:
+        return splits
+    train, test = hold_out(splits["train"], "test", seed)
+    return splits | {"train": train, "test": test}
+
+
 def document_task(name: str, metric: str, splits: Splits, sampling: Sampling) -> Task:
     """Documents are learned whole. They are scored on a file of questions, or else by the loss."""
     split, seed = sampling.split, sampling.seed
     if (split == "eval" or sampling.needs_validation) and "eval" not in splits:
         fix = "put an eval.jsonl with questions or other text in their folder"
         raise InputError(f"{name}: no document is held out for --split eval or --eval-every; {fix}")
-    digests = _digests(name, splits, ["train", "test", "eval"])
-    held = {e.answer for part in ("test", "eval") for e in splits.get(part, []) if e.is_text}
+    digests = split_digests(name, splits, sampling)
+    held = {e.answer for part in sampling.splits for e in splits.get(part, []) if e.is_text}
     train = [window for window in splits["train"] if window.answer not in held]
     is_held_out = bool(train) and split in splits  # no text is left if the files are the same
-    train = _sample(train or splits["train"], sampling.max_train, (seed, name, "train"))
+    train = sample_rows(train or splits["train"], sampling.max_train, (seed, name, "train"))
     if is_held_out:
-        test = _sample(splits[split], sampling.max_test, (seed, name, "test"))
+        test = sample_rows(splits[split], sampling.max_test, (seed, name, "test"))
     else:
-        split, test = "train", _sample(train, sampling.max_test or LOSS_WINDOWS, (seed, name))
+        split, test = "train", sample_rows(train, sampling.max_test or LOSS_WINDOWS, (seed, name))
     if test[0].is_text and metric not in ("", "loss"):
         fix = "put a test.jsonl with questions and answers in their folder"
         raise InputError(f"--tasks {name}:{metric} needs answers, and documents have none; {fix}")
     metric = metric or ("loss" if test[0].is_text else "contains")
     validation = splits["eval"] if sampling.needs_validation else []
-    return Task(name, metric, train, test, digests, validation=validation, split=split)
+    task = Task(name, metric, train, test, digests, validation=validation, split=split)
+    return replace(task, held_out=held_out_splits(splits))
 
 
-def _make_task(name: str, metric: str, splits: Splits, sampling: Sampling, separates: bool) -> Task:
+def _task_with_answers(name: str, metric: str, splits: Splits, sampling: Sampling) -> Task:
     split, seed = sampling.split, sampling.seed
-    needs_eval = split == "eval" or sampling.needs_validation
-    digests = _digests(name, splits, ["train", split, "eval"] if needs_eval else ["train", split])
     metric = metric or infer_metric([example.answer for example in splits["train"]])
     train, held = splits["train"], splits.get("eval", [])
-    if needs_eval and not held:
-        train, held = hold_out(train, "eval", seed, separates)
+    if "eval" in sampling.splits and not held:
+        train, held = hold_out(train, "eval", seed)
     test = held if split == "eval" else splits["test"]
     check_answers(name, metric, test)
     validation = without_scored(held, test) if split == "test" else held
-    if separates:
-        train, split = training_rows(name, train, test, split)
-        validation = untrained(validation, train)
+    train, split = training_rows(name, train, test, split)
+    validation = untrained(validation, train)
     if not sampling.needs_validation:
         validation = []
     elif not validation:
@@ -166,12 +284,17 @@ def _make_task(name: str, metric: str, splits: Splits, sampling: Sampling, separ
     return Task(
         name,
         metric,
-        _sample(train, sampling.max_train, (seed, name, "train")),
-        _sample(test, sampling.max_test, (seed, name, "test")),
-        digests,
-        validation=_sample(validation, sampling.max_test, (seed, name, "test")),
+        sample_rows(train, sampling.max_train, (seed, name, "train")),
+        sample_rows(test, sampling.max_test, (seed, name, "test")),
+        split_digests(name, splits, sampling),
+        validation=sample_rows(validation, sampling.max_test, (seed, name, "test")),
         split=split,
+        held_out=held_out_splits(splits | {"eval": held}),
     )
+
+
+def held_out_splits(splits: Splits) -> Splits:
+    return {split: splits[split] for split in ("test", "eval") if splits.get(split)}
 
 
 def training_rows(
@@ -193,7 +316,7 @@ def training_rows(
     return kept, split
 
 
-def _apart_from(earlier: Sequence[Task], task: Task) -> Task:
+def apart_from(earlier: Sequence[Task], task: Task) -> Task:
     """The task, less any row that an earlier task has on its other side.
 
     A later file often repeats the rows of an earlier one. The same prompt with a new answer stays.
@@ -209,7 +332,9 @@ def _apart_from(earlier: Sequence[Task], task: Task) -> Task:
     return replace(task, train=train, test=test)
 
 
-def _digests(name: str, splits: Splits, used: Sequence[str]) -> dict[str, str]:
+def split_digests(name: str, splits: Splits, sampling: Sampling) -> dict[str, str]:
+    """A digest of each split that the run uses."""
+    used = ["train", sampling.split, "eval"] if "eval" in sampling.splits else ["train", "test"]
     read = splits | {"eval": splits["copy of test"]} if "copy of test" in splits else splits
     digests = {f"{name}/{split}": digest(read[split]) for split in used if split in read}
     chats = [(e.turns, e.chat) for split in used for e in read.get(split, []) if e.turns or e.chat]
@@ -233,6 +358,6 @@ def digest(examples: Sequence[Example]) -> str:
     return content.hexdigest()
 
 
-def _sample(examples: list[Example], limit: int | None, seed: Seed) -> list[Example]:
+def sample_rows(examples: list[Example], limit: int | None, seed: Seed) -> list[Example]:
     """At most `limit` examples, in the file's order. A smaller sample is part of a larger one."""
     return [examples[i] for i in sorted(shuffled_range(len(examples), seed)[:limit])]

@@ -1,16 +1,15 @@
-"""Turns to text, by the model's own chat template."""
+"""Text to tokens, and a chat to text by the model's own template."""
 
 from __future__ import annotations
 
+import bisect
 import datetime
 import re
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ilora_core.cli import InputError
-from ilora_core.data.encoding import BREAK, control_tokens, shared_length
-from ilora_core.data.reasoning import Marks, Replies, left_open, marks_of
 from ilora_core.data.turns import (
     Chat,
     Message,
@@ -23,6 +22,187 @@ from ilora_core.data.turns import (
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+# Plain text to tokens.
+
+
+def encode(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> list[list[int]]:
+    """Tokens of plain text: an "<s>" or "<|endoftext|>" in the data is no control token."""
+    ids: list[list[int]] = []
+    for start in range(0, len(texts), 256):  # the tokenizer's records of a batch are large
+        chunk = list(texts[start : start + 256])
+        encoded = tokenizer(
+            chunk, add_special_tokens=False, split_special_tokens=True, verbose=False
+        )
+        ids += encoded["input_ids"]
+    return ids
+
+
+def start_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """The start-of-text token, for a tokenizer that puts one before every text."""
+    first = tokenizer("a")["input_ids"][:1]
+    return first if first == [tokenizer.bos_token_id] else []
+
+
+def text_start(tokenizer: PreTrainedTokenizerBase) -> int:
+    """The token that a text follows. A model with no start token has the last text's end there."""
+    return int(tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id)
+
+
+def control_tokens(tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    """The special tokens, as text, the longest first."""
+    tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    return sorted(tokens, key=len, reverse=True)
+
+
+def cut_middle(ids: list[int], limit: int) -> tuple[int, ...]:
+    """Keep both ends of a long prompt: the instruction, and the cue for the answer."""
+    if len(ids) <= limit:
+        return tuple(ids)
+    return (*ids[: limit // 2], *ids[limit // 2 - limit :])
+
+
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """The length of the longest common prefix."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((n for n, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+# A Unicode noncharacter, at which a text is tokenised in two. Inside a control token, it makes
+# that token plain text.
+BREAK = "\ufdd0"
+
+
+class Located(NamedTuple):
+    """A text's tokens, and the characters at which each starts and ends, where those are known."""
+
+    text: str
+    ids: list[int]
+    starts: Sequence[int] = ()
+    ends: Sequence[int] = ()
+
+
+class Encoder:
+    """Tokenises texts and their continuations, with or without reading control tokens in them."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, reads_control_tokens: bool) -> None:
+        self.tokenizer = tokenizer
+        self.options = {"add_special_tokens": False, "verbose": False}
+        self.options["split_special_tokens"] = not reads_control_tokens
+        # SentencePiece puts a space before every text. Behind a line break, it does not.
+        self.line_break, alone, behind = self._ids(["\n", "a", "\na"])
+        self.adds_space = self.line_break + alone != behind
+
+    def _ids(self, texts: Sequence[str]) -> list[list[int]]:
+        return list(self.tokenizer(list(texts), **self.options)["input_ids"]) if texts else []
+
+    def opening(self, text: str) -> list[int]:
+        first, *rest = text.split(BREAK)
+        return self._ids([first])[0] + [token for ids in self.continuations(rest) for token in ids]
+
+    def continuation(self, text: str) -> list[int]:
+        """The tokens of a text that goes on from another, with no space put before it."""
+        return [token for ids in self.continuations(text.split(BREAK)) for token in ids]
+
+    def continuations(self, texts: Sequence[str]) -> list[list[int]]:
+        if not self.adds_space:
+            return self._ids(texts)
+        size, behind = len(self.line_break), self._ids([f"\n{text}" for text in texts])
+        return [
+            ids[size:] if ids[:size] == self.line_break else self._ids([text])[0]
+            for text, ids in zip(texts, behind, strict=True)
+        ]
+
+    def locate(self, text: str) -> Located:
+        if BREAK in text or not self.tokenizer.is_fast:
+            return Located(text, self.opening(text))
+        encoded = self.tokenizer(text, return_offsets_mapping=True, **self.options)
+        offsets = encoded["offset_mapping"]
+        return Located(text, encoded["input_ids"], [s for s, _ in offsets], [e for _, e in offsets])
+
+    def span(self, located: Located, start: int, end: int) -> range:
+        """The positions of the tokens that hold any of the characters from `start` to `end`."""
+        if located.ends:
+            first = bisect.bisect_right(located.ends, start)
+            return range(first, bisect.bisect_left(located.starts, end))
+        first = shared_length(self.opening(located.text[:start]), located.ids)
+        return range(first, len(self.opening(located.text[:end])))
+
+
+# The marks that a model puts around its reasoning, and a reply's text with those made uniform.
+
+
+class Marks(NamedTuple):
+    opening: str  # empty if the model has none
+    closing: str
+
+
+THINK = Marks("<think>", "</think>")  # what the metrics skip
+# Marks that no token's name gives away: Gemma 4's, Kimi's, and some that are written as plain text.
+_KNOWN = [THINK, Marks("<|channel>thought", "<channel|>"), Marks("◁think▷", "◁/think▷")]
+_KNOWN += [Marks("[THINK]", "[/THINK]"), Marks("<|begin_of_thought|>", "<|end_of_thought|>")]
+# gpt-oss names a channel between these, by which the metrics find its answer.
+_CHANNEL_TOKENS = ("<|channel|>", "<|message|>")
+
+
+def marks_of(tokenizer: PreTrainedTokenizerBase) -> list[Marks]:
+    """The known marks, and pairs of added tokens such as <seed:think> and </seed:think>."""
+    added = [token.content for token in tokenizer.added_tokens_decoder.values()]
+    tokens = {t.lower(): t for t in added if re.search("think|thought|reason", t, re.IGNORECASE)}
+    marks = list(_KNOWN)
+    for name, closing in tokens.items():
+        for end, start in (("/", ""), ("end", "start"), ("end", "begin")):
+            if end in name and name.replace(end, start) in tokens:
+                marks.append(Marks(tokens[name.replace(end, start)], closing))
+    return marks
+
+
+def left_open(text: str, marks: Sequence[Marks]) -> Marks | None:
+    """The marks of the block that a text has just opened, as some templates' prompts do."""
+    return next((m for m in marks if m.opening and text.rstrip().endswith(m.opening)), None)
+
+
+def with_think_tags(text: str, marks: Sequence[Marks]) -> str:
+    for opening, closing in marks:
+        text = text.replace(closing, THINK.closing)
+        if opening:
+            text = text.replace(opening, THINK.opening)
+    return text
+
+
+class Replies:
+    """Turns a model's tokens into text with no control tokens, and its reasoning in <think> tags.
+
+    So a saved prediction can be scored again without the model.
+    """
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, marks: Sequence[Marks], ends: Collection[int]
+    ) -> None:
+        self.tokenizer, self.marks, self.ends = tokenizer, marks, ends
+        spelled = " ".join([*(m.opening + " " + m.closing for m in marks), *_CHANNEL_TOKENS])
+        added = tokenizer.added_tokens_decoder.items()
+        controls = {number: token.content for number, token in added if token.special}
+        self.in_marks = {number: text for number, text in controls.items() if text in spelled}
+        self.silent = {*ends, *(controls.keys() - self.in_marks.keys())}
+
+    def is_thinking(self, prompt: Sequence[int]) -> bool:
+        """Whether a prompt ends by opening a block of reasoning."""
+        tail = [token for token in prompt[-32:] if token >= 0]  # a soft token is negative
+        return left_open(str(self.tokenizer.decode(tail)), self.marks) is not None
+
+    def text(self, answer: Sequence[int], is_thinking: bool = False) -> str:
+        text = str(self.tokenizer.decode([token for token in answer if token not in self.silent]))
+        text = with_think_tags(text, self.marks)
+        for number in self.in_marks.keys() & set(answer):  # where they were part of no mark
+            if self.in_marks[number] not in (*THINK, *_CHANNEL_TOKENS):
+                text = text.replace(self.in_marks[number], "")
+        # Reasoning that the prompt opened, and that was cut short, must not pass for an answer.
+        is_cut = THINK.closing not in text and not any(token in self.ends for token in answer[-1:])
+        return THINK.opening + text if is_thinking and is_cut else text
+
+
+# Turns to text, by the model's own chat template.
 
 # What a template is told that today is, so that a run's tokens never change. Llama 3.1's default.
 DATE = datetime.datetime(2024, 7, 26)
@@ -101,13 +281,11 @@ class ChatTemplate:
         """The chat's text up to the token that closes its last turn, and where that turn starts."""
         text, prompt = self.render(chat), self.prompt(chat)
         start = len(prompt)
-        as_published = getattr(self.tokenizer, "as_published", True)
         if not text.startswith(prompt):  # it may write a think block only when it generates
             marked = self.render(Chat([*chat.messages[:-1], turn("assistant", _MARK)], chat.tools))
             start = shared_length(text, marked.rpartition(_MARK)[0] or prompt)
-            if as_published:
-                text, start = prompt + self._after(prompt, text, start), len(prompt)
-        if as_published and left_open(prompt, self.marks):
+            text, start = prompt + self._after(prompt, text, start), len(prompt)
+        if left_open(prompt, self.marks):
             # Else the line break that ends the prompt and the one that starts an empty block of
             # reasoning would be trained as one token, which decoding never meets.
             text = prompt + BREAK + text[start:]

@@ -91,11 +91,11 @@ def is_text_part(part: object) -> bool:
     return isinstance(part, dict) and part.get("type") in _TEXT_PARTS
 
 
-def history_turns(value: object, is_older: bool) -> list[Message]:
+def history_turns(value: object) -> list[Message]:
     """The turns of a history, or of Alpaca's pairs of question and answer; else none."""
     if is_turns(value):
         with contextlib.suppress(InputError):  # it is then named as unused
-            return read_turns(value, "", {}, is_older)
+            return read_turns(value, "", {})
     turns = []
     for pair in value if isinstance(value, list) else []:
         if not isinstance(pair, list) or [isinstance(text, str) for text in pair] != [True, True]:
@@ -104,9 +104,7 @@ def history_turns(value: object, is_older: bool) -> list[Message]:
     return turns
 
 
-def read_turns(
-    items: list[Row], place: str, unread: dict[str, None], is_older: bool
-) -> list[Message]:
+def read_turns(items: list[Row], place: str, unread: dict[str, None]) -> list[Message]:
     """The turns of a list that `is_turns`. Their other text fields are added to `unread`."""
     turns = []
     for item in items:
@@ -114,9 +112,8 @@ def read_turns(
         if speaker not in _ROLES:
             fix = "write system, user, assistant or tool"
             raise InputError(f"{place}: {speaker!r} is no role; {fix}")
-        names = _CONTENT_FIELDS[:2] if is_older else _CONTENT_FIELDS
-        name = next((name for name in names if name in item), "content")
-        if is_text_part(item.get(name)) and not is_older:  # one part, with no list around it
+        name = next((name for name in _CONTENT_FIELDS if name in item), "content")
+        if is_text_part(item.get(name)):  # one part, with no list around it
             item = item | {name: [item[name]]}
         if len(item) == 2 and isinstance(item.get(name), str) and speaker != "function_call":
             turns.append(turn(_ROLES[speaker], text_field(item, name, place)))

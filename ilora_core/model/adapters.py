@@ -11,9 +11,8 @@ from peft import LoraConfig, PeftModel, load_peft_weights
 from torch import Tensor
 
 from ilora_core.cli import InputError, loading
-from ilora_core.model.towers import move_into_language_model
-from ilora_core.model.weights import Model, unwrapped, vocabulary_size
-from ilora_core.run.base_model import require_same_base, require_same_commit
+from ilora_core.model.weights import Model, move_into_language_model, unwrapped, vocabulary_size
+from ilora_core.run.base_model import require_same_base, require_same_commit, run_of
 
 _FIX = "restore its files, or give the --model that it was trained on"
 # The other ways to initialise LoRA take a part out of the base weights, again at every load.
@@ -61,23 +60,15 @@ def check_repeatable(folder: str | Path) -> None:
     A run's own adapters were trained on the weights that `with_adapter` rebuilds, so they pass.
     """
     change = change_of_base(read_adapter_config(folder)) or ""
-    if change.startswith(_NOT_REPEATABLE) and not _run_config(folder):
+    if change.startswith(_NOT_REPEATABLE) and not run_of(folder):
         cause = f"{change} changed the base weights in a way that loading cannot repeat"
         raise InputError(f"the adapter {folder} would give wrong results: {cause}; {_CONVERT}")
 
 
-def _run_config(folder: str | Path) -> dict[str, Any]:
-    """The settings of the run that this adapter lies in. Empty if it lies in none."""
-    for parent in Path(folder).resolve().parents:
-        if parent.name == "adapters" and (parent.parent / "config.json").is_file():
-            config = json.loads((parent.parent / "config.json").read_bytes())
-            return config if "digests" in config else {}  # else it is a model's own config.json
-    return {}
-
-
 def check_base(folder: str | Path, base: str, revision: str | None) -> None:
     """Refuse an adapter that was trained on another model, or on another commit of this one."""
-    if run := _run_config(folder):
+    if (home := run_of(folder)) and (home / "config.json").is_file():
+        run = json.loads((home / "config.json").read_bytes())
         named, commit, digest = run["model"], run.get("revision"), run["digests"]["model"]
     else:
         config = json.loads(Path(folder, "adapter_config.json").read_bytes())

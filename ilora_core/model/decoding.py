@@ -14,9 +14,14 @@ from ilora_core.data.examples import Example, Seed
 from ilora_core.data.template import reply_reader
 from ilora_core.model import padded
 from ilora_core.model.checks import check_logits
-from ilora_core.model.fast.cache import DECODING_FACTOR, Cache, prefixed_families
-from ilora_core.model.fast.cuda_graphs import GraphedCache, can_replay
-from ilora_core.model.fast.drafting import Drafter
+from ilora_core.model.fast.cache import (
+    DECODING_FACTOR,
+    Cache,
+    Drafter,
+    GraphedCache,
+    can_replay,
+    prefixed_families,
+)
 from ilora_core.model.fast.packing import Prefix, is_fast
 from ilora_core.model.inputs import Ids, mixed_precision, upload
 from ilora_core.model.weights import Model, end_tokens, unwrapped

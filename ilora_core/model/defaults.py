@@ -7,9 +7,9 @@ import torch
 from peft import PeftModel
 
 from ilora_core.model.checks import is_trained_token
+from ilora_core.model.inputs import Setup
 from ilora_core.model.loading import load_outline, read_head
 from ilora_core.model.memory import device_memory, longest_that_fits
-from ilora_core.model.setup import Setup
 from ilora_core.model.tokenizer import load_config, load_tokenizer
 from ilora_core.model.weights import Model, all_layers, vocabulary_size
 

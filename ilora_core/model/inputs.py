@@ -1,7 +1,8 @@
-"""Tokens to a model's inputs, on its device and in its precision."""
+"""Where and how a model runs: its set-up, and its inputs on its device and in its precision."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,24 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ilora_core.model.weights import Model
+
+# Which model to load, and how this process holds it.
+
+
+@dataclass(frozen=True)
+class Setup:
+    name: str  # a Hugging Face name, or a folder
+    device: torch.device
+    revision: str | None = None  # of a Hub model
+    dtype: str = "float32"
+    quantize: str | None = None
+    shard: bool = False
+    compile: bool = False
+    gradient_checkpointing: bool = False
+    trains_all_weights: bool = False  # and not a LoRA beside frozen ones
+
+
+# Tokens to a model's inputs, on its device and in its precision.
 
 Ids = Sequence[int]
 

@@ -1,12 +1,18 @@
 """Load a frozen model: in 32, 16 or 4 bits, whole or sharded, with or without an adapter."""
 
+import contextlib
+import importlib
 import importlib.util
 import logging
+import os
+import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -23,17 +29,54 @@ from transformers import (
 from ilora_core.cli import InputError, loading, say
 from ilora_core.data.examples import Task
 from ilora_core.model import adapters, checks
-from ilora_core.model.fast.compiling import compile_layers
-from ilora_core.model.fast.kernels import use_faster_layers
+from ilora_core.model.fast.kernels import compile_layers, use_faster_layers
 from ilora_core.model.fast.packing import use_fast_path
+from ilora_core.model.inputs import Setup
 from ilora_core.model.memory import check_fit, device_memory
-from ilora_core.model.setup import Setup
 from ilora_core.model.sharding import load_sharded
 from ilora_core.model.targets import lora_targets
 from ilora_core.model.tokenizer import load_config
-from ilora_core.model.towers import has_towers, tower_layers
-from ilora_core.model.weights import Model, all_layers, unwrapped, vocabulary_size
+from ilora_core.model.weights import (
+    Model,
+    all_layers,
+    has_towers,
+    tower_layers,
+    unwrapped,
+    vocabulary_size,
+)
 from ilora_core.run.processes import world_size
+
+# Keep the libraries from fetching or sending anything but the named model's own files.
+
+_SWITCHES = {
+    # For .bin weights, Transformers would ask a service on the Hub to convert the repository.
+    "DISABLE_SAFETENSORS_CONVERSION": "1",
+    # A kernel from the Hub is code, which would be downloaded and run.
+    "USE_HUB_KERNELS": "NO",
+}
+
+
+@contextlib.contextmanager
+def no_unasked_downloads() -> Iterator[None]:
+    """Load a model inside this block. Afterwards the libraries are as they were."""
+    if find_spec("bitsandbytes") and "bitsandbytes" not in sys.modules:
+        _import_bitsandbytes()
+    with mock.patch.dict(os.environ, _SWITCHES):
+        yield
+
+
+def _import_bitsandbytes() -> None:
+    """It has no such switch, and fetches a kernel as it is imported, which PEFT would do next."""
+    with contextlib.ExitStack() as patches:
+        # When it gets no kernel it uses its own, and logs advice to fetch one.
+        logger = logging.getLogger("bitsandbytes.backends.cpu.ops")
+        patches.enter_context(mock.patch.object(logger, "disabled", True))
+        if find_spec("kernels"):
+            patches.enter_context(mock.patch("kernels.get_kernel", side_effect=ImportError))
+        importlib.import_module("bitsandbytes")
+
+
+# Load a frozen model: in 32, 16 or 4 bits, whole or sharded, with or without an adapter.
 
 
 def load_model(
@@ -53,13 +96,11 @@ def load_model(
     if adapter:
         adapters.check_adapter(adapter, bool(setup.quantize), setup.shard)
         adapters.check_base(adapter, name, setup.revision)
-        if setup.as_published:
-            adapters.check_repeatable(adapter)
         trains_base = adapters.trains_base_weights(adapters.read_adapter_config(adapter))
     dtype = "float32" if trains_base else setup.dtype  # small updates would round away in 16 bits
-    is_mixed = dtype != setup.dtype and setup.mixed_precision
+    is_mixed = dtype != setup.dtype
 
-    outline = load_outline(name, setup.revision, dtype, setup.as_published)
+    outline = load_outline(name, setup.revision, dtype)
     config = outline.config
     checks.check_positions(config, tasks, soft_tokens, answer_tokens)
     checks.check_soft_prompts(config, soft_tokens)
@@ -79,7 +120,7 @@ def load_model(
     precision = f"{dtype}, computing in {setup.dtype}," if is_mixed else setup.quantize or dtype
     say(f"Loading {name} in {precision} on {setup.device} (the first use downloads it)")
     nf4 = setup.dtype if setup.quantize else None
-    read = partial(read_weights, name, setup.revision, dtype, nf4, setup.as_published)
+    read = partial(read_weights, name, setup.revision, dtype, nf4)
     if setup.shard and world_size() > 1:
         model = load_sharded(read, outline, setup.device)
     else:
@@ -103,11 +144,10 @@ def _is_packed(config: PreTrainedConfig) -> bool:
     return bool(quantization and not quantization.get("dequantize"))
 
 
-def _auto_class(config: PreTrainedConfig, as_published: bool) -> Any:
+def _auto_class(config: PreTrainedConfig) -> Any:
     """The loader that gives the class which the checkpoint names, with any towers that it has.
 
-    AutoModelForCausalLM would drop some models' towers, and so rename their layers. Older runs had
-    it do so.
+    AutoModelForCausalLM would drop some models' towers, and so rename their layers.
     """
     kind = type(config)
     if config.is_encoder_decoder:
@@ -116,16 +156,15 @@ def _auto_class(config: PreTrainedConfig, as_published: bool) -> Any:
         return AutoModelForMultimodalLM
     whole: Any = transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING.get(kind, None)
     is_named = whole is not None and whole.__name__ in (config.architectures or [])
-    return AutoModelForMultimodalLM if is_named and as_published else AutoModelForCausalLM
+    return AutoModelForMultimodalLM if is_named else AutoModelForCausalLM
 
 
-def load_outline(name: str, revision: str | None, dtype: str, as_published: bool = True) -> Model:
+def load_outline(name: str, revision: str | None, dtype: str) -> Model:
     """The model's shapes, with no weights."""
     config = load_config(name, revision)
-    auto_class = _auto_class(config, as_published)
-    with loading(f"--model {name}"), torch.device("meta"):
+    auto_class = _auto_class(config)
+    with loading(f"--model {name}"), no_unasked_downloads(), torch.device("meta"):
         outline = auto_class.from_config(config, dtype=dtype, trust_remote_code=False)
-    vars(outline)["as_published"] = as_published
     return outline
 
 
@@ -150,7 +189,6 @@ def read_weights(
     revision: str | None,
     dtype: str,
     nf4: str | None = None,
-    as_published: bool = True,
     **options: Any,
 ) -> Model:
     """`from_pretrained`, which here runs no downloaded code, and makes up no missing weight.
@@ -160,10 +198,10 @@ def read_weights(
     transformers.logging.disable_progress_bar()
     config = load_config(name, revision)
     if nf4:
-        outline = load_outline(name, revision, dtype, as_published)
+        outline = load_outline(name, revision, dtype)
         options["quantization_config"] = _nf4_config(getattr(torch, nf4), outline)
-    with loading(f"--model {name}"):
-        model, report = _auto_class(config, as_published).from_pretrained(
+    with loading(f"--model {name}"), no_unasked_downloads():
+        model, report = _auto_class(config).from_pretrained(
             name,
             config=config,
             revision=revision,
@@ -176,7 +214,6 @@ def read_weights(
         if report["missing_keys"]:  # Transformers would fill them with noise
             raise ValueError(f"its files lack the weight {min(report['missing_keys'])}")
     vars(model)["revision"] = revision  # for what is saved from it
-    vars(model)["as_published"] = as_published
     return model
 
 

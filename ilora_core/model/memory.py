@@ -10,7 +10,7 @@ from torch import nn
 
 from ilora_core.cli import InputError, say
 from ilora_core.model.fast.cache import DECODING_FACTOR
-from ilora_core.model.setup import Setup
+from ilora_core.model.inputs import Setup
 from ilora_core.model.weights import Model, all_layers, unwrapped
 from ilora_core.run.processes import world_size
 

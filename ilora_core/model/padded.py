@@ -12,8 +12,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from ilora_core.data.examples import Example
 from ilora_core.model.inputs import Ids, embedded, mixed_precision, upload
-from ilora_core.model.towers import without_head
-from ilora_core.model.weights import Model, unwrapped
+from ilora_core.model.weights import Model, unwrapped, without_head
 
 
 def logits(model: Model, batch: Sequence[Example], soft: Tensor | None) -> Tensor:

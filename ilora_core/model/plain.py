@@ -22,7 +22,7 @@ from ilora_core.model.adapters import (
     with_adapter,
 )
 from ilora_core.model.loading import read_weights
-from ilora_core.model.weights import Model
+from ilora_core.model.weights import Model, without_tower_names
 
 
 def adapter_settings(folder: Path) -> dict[str, object]:
@@ -46,7 +46,6 @@ def load_plain(
     device: torch.device,
     adapter: Path | None = None,
     nf4: bool = False,
-    as_published: bool = True,
 ) -> Model:
     """A model with no layer replaced, and perhaps an adapter of any kind.
 
@@ -57,9 +56,7 @@ def load_plain(
     if adapter and is_lora(adapter):
         check_adapter(adapter, is_quantized=nf4, is_sharded=False)
         check_repeatable(adapter)
-    model = read_weights(
-        name, revision, dtype, dtype if nf4 else None, as_published, device_map=device
-    )
+    model = read_weights(name, revision, dtype, dtype if nf4 else None, device_map=device)
     if getattr(model, "is_quantized", False):  # no update can be added to packed weights
         with loading(f"--model {name}"):
             model = model.dequantize(getattr(torch, dtype))
@@ -106,13 +103,18 @@ def is_plain_lora(model: Model) -> bool:
     return keeps_base and config.bias == "none" and not trains_more
 
 
+def named_weights(model: Model) -> dict[str, Tensor]:
+    """By names that are the same whether or not the model was saved with its towers."""
+    return {without_tower_names(name): weight for name, weight in model.named_parameters()}
+
+
 def host_weights(model: Model) -> dict[str, Tensor]:
-    return {name: weight.detach().to("cpu", copy=True) for name, weight in model.named_parameters()}
+    return {name: w.detach().to("cpu", copy=True) for name, w in named_weights(model).items()}
 
 
 def has_same_shapes(model: Model, weights: dict[str, Tensor]) -> bool:
-    shapes = {name: weight.shape for name, weight in model.named_parameters()}
-    return shapes == {name: weight.shape for name, weight in weights.items()}
+    own = named_weights(model).items()
+    return all(name in weights and weights[name].shape == weight.shape for name, weight in own)
 
 
 @contextmanager
@@ -125,10 +127,10 @@ def scaled(model: Model, scale: float, base: dict[str, Tensor]) -> Iterator[None
             yield
     else:
         tuned = host_weights(model)
-        for name, weight in model.named_parameters():
+        for name, weight in named_weights(model).items():
             weight.data.copy_(base[name].float().lerp(tuned[name].float(), scale))
         try:
             yield
         finally:
-            for name, weight in model.named_parameters():
+            for name, weight in named_weights(model).items():
                 weight.data.copy_(tuned[name])

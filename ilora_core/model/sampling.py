@@ -19,8 +19,8 @@ from transformers import PreTrainedTokenizerBase
 
 from ilora_core.cli import InputError, say
 from ilora_core.data.documents import sentences
-from ilora_core.data.encoding import encode, text_start
 from ilora_core.data.examples import Example, Seed, draw
+from ilora_core.data.template import encode, text_start
 from ilora_core.data.tokens import answered_examples, encode_prompts, prompt_examples
 from ilora_core.model.decoding import sample
 from ilora_core.model.weights import Model

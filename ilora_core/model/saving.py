@@ -1,23 +1,90 @@
 """Write a learner to a folder, and read any such folder back."""
 
 import json
+import re
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from huggingface_hub import snapshot_download
 from peft import PeftModel, PromptTuningConfig, set_peft_model_state_dict
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ilora_core.cli import loading
 from ilora_core.model.adapters import BASE_DIGEST
-from ilora_core.model.base_files import copy_tokenizer
 from ilora_core.model.learners import AdapterPool, Learner, PromptPool, TaskAdapters
 from ilora_core.model.targets import task_type
-from ilora_core.model.weights import Model, flatten_trainable, weights_swapped
+from ilora_core.model.weights import (
+    Model,
+    as_named_in,
+    flatten_trainable,
+    unwrapped,
+    weights_swapped,
+)
 from ilora_core.run import processes
-from ilora_core.run.base_model import model_digest
+from ilora_core.run.base_model import local_folder, model_digest
+
+# What an export takes over from its base model's files, beside the weights that were tuned.
+
+# Not every file: a second copy of the old weights, as in onnx/, would pass for the tuned model.
+_OTHERS = ["*processor*_config.json", "LICENSE*", "NOTICE*"]
+_TOKENIZER = ["tokenizer*", "vocab*", "merges.txt", "tekken.json", "*.model", "*.tiktoken", "*.spm"]
+# A tokenizer or a processor that is saved anew has no use for these, and they would overrule it.
+_OVERRULING = [
+    "special_tokens_map.json", "added_tokens.json", "chat_template.*", "additional_chat_templates/*"
+]  # fmt: skip
+
+
+def base_folder(name: str, revision: str | None) -> Path:
+    """The base model's folder. For a Hub model, it fetches the small files that no run needed."""
+    if Path(name).is_dir():
+        return Path(name)
+    with loading(f"the tokenizer's and processor's files of {name}"):
+        patterns = _OTHERS + _TOKENIZER + _OVERRULING
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+
+
+def _copy(source: Path, folder: Path, patterns: list[str]) -> None:
+    for pattern in patterns:
+        for path in filter(Path.is_file, source.glob(pattern)):
+            copy = folder / path.relative_to(source)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
+
+
+def copy_tokenizer(source: Path, folder: Path) -> None:
+    _copy(source, folder, _TOKENIZER + _OVERRULING)
+
+
+def copy_side_files(base: Path, folder: Path, changed: PreTrainedTokenizerBase | None) -> None:
+    """Copy the processor's files, the licence and the tokenizer, unless that was `changed`."""
+    _copy(base, folder, _OTHERS + _TOKENIZER)
+    if changed is None:
+        _copy(base, folder, _OVERRULING)
+    else:
+        changed.save_pretrained(folder)
+
+
+def unused_weights(model: PreTrainedModel, name: str, revision: str | None) -> dict[str, Tensor]:
+    """The base's weights that Transformers skips on purpose, and other programs expect to find.
+
+    Qwen3.5's head for multi-token prediction is one.
+    """
+    patterns, folder = model._keys_to_ignore_on_load_unexpected or [], local_folder(name, revision)
+    own, weights = model.state_dict(), {}
+    for path in folder.glob("model*.safetensors") if folder else []:
+        with safe_open(path, "pt") as file:
+            for key in set(file.keys()) - own.keys():
+                if any(re.search(pattern, key) for pattern in patterns):
+                    weights[key] = file.get_tensor(key)
+    return weights
+
+
+# Write a learner to a folder, and read any such folder back.
 
 _WEIGHTS = "adapter_model.safetensors"
 
@@ -31,8 +98,7 @@ def save_adapter(model: Model, folder: Path) -> None:
     embeddings = model.get_input_embeddings(), model.get_output_embeddings()
     has_lora = any(hasattr(layer, "base_layer") for layer in embeddings)
     model.save_pretrained(str(folder), save_embedding_layers=has_lora or has_added_tokens)
-    source = getattr(model, "loaded_from", None)
-    if source and (has_added_tokens or getattr(model, "as_published", True)):
+    if source := getattr(model, "loaded_from", None):
         copy_tokenizer(Path(source), folder)
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
     if Path(model.name_or_path).is_dir():
@@ -144,7 +210,8 @@ def _read_pool(folder: Path, load: Callable[..., Model], device: torch.device) -
 def _read_theta(model: Model, theta: Tensor, folder: Path) -> Tensor:
     """The adapter in a folder, as a vector like the model's own `theta`, which stays as it was."""
     with weights_swapped(theta, theta):
-        set_peft_model_state_dict(model, read_tensors(folder / _WEIGHTS, theta.device))
+        weights = read_tensors(folder / _WEIGHTS, theta.device)
+        set_peft_model_state_dict(model, as_named_in(unwrapped(model), weights))
         return theta.clone()
 
 

@@ -1,7 +1,7 @@
 """--shard: each process keeps a slice of every layer's frozen weights, by FSDP2.
 
 Only the layers are sharded. The embeddings stay whole, and LoRA is added afterwards, so FSDP2 never
-sees it and θ stays one plain vector. ilora_core/run/lockstep.py keeps the processes in step.
+sees it and θ stays one plain vector. ilora_core/run/processes.py keeps the processes in step.
 """
 
 import ctypes
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ilora_core.model.checks import check_finite
 from ilora_core.model.weights import Model, all_layers
-from ilora_core.run.lockstep import gather_layer, number_layer
+from ilora_core.run.processes import gather_layer, number_layer
 
 _M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
 

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ilora_core.cli import InputError
-from ilora_core.model.towers import language_modules, tower_pattern
+from ilora_core.model.weights import language_modules, tower_pattern
 
 # What each family of models calls its query and value weights, or the layer that holds both.
 _QUERY_AND_VALUE = [
@@ -34,18 +34,15 @@ def lora_targets(
     """LoraConfig's arguments for the layers of these names, or else for queries and values."""
     if isinstance(model, PeftModel):  # an --init-adapter keeps its own
         return {"task_type": task_type(model)}
-    # An older run's θ holds the towers' layers too, and experts only where they share a name.
-    as_published = getattr(model, "as_published", True)
-    modules = language_modules(model) if as_published else dict(model.named_modules())
+    modules = language_modules(model)
     linear = {name: module for name, module in modules.items() if _is_linear(module)}
     if names:
-        experts = _expert_names(model) if as_published else []
-        targets = _named_targets(model, names, modules, experts)
+        targets = named_targets(model, names, modules, expert_names(model))
     else:
         targets = _default_targets(linear)
     return {
         "target_modules": targets,
-        "exclude_modules": tower_pattern(model) if as_published else None,
+        "exclude_modules": tower_pattern(model),
         "fan_in_fan_out": any(isinstance(module, Conv1D) for module in linear.values()),
         "task_type": task_type(model),
     }
@@ -72,7 +69,7 @@ def _default_targets(linear: Iterable[str]) -> list[str]:
     return attention or mixer_inputs
 
 
-def _expert_names(model: PreTrainedModel) -> list[str]:
+def expert_names(model: PreTrainedModel) -> list[str]:
     """The names that PEFT takes for this model's router and experts, if its all-linear has them."""
     for names in _EXPERTS:
         trial = LoraConfig(target_modules=names)
@@ -92,7 +89,7 @@ def _all_linear(model: PreTrainedModel, modules: Mapping[str, nn.Module]) -> set
     return {name if _leaf(name) in taken else _leaf(name) for name in linear}
 
 
-def _named_targets(
+def named_targets(
     model: PreTrainedModel,
     names: Sequence[str],
     modules: Mapping[str, nn.Module],

@@ -35,16 +35,9 @@ def load_config(name: str, revision: str | None) -> PreTrainedConfig:
 
 
 def load_tokenizer(
-    name: str,
-    revision: str | None,
-    chat_template: bool,
-    adapter: str | Path | None = None,
-    as_published: bool = True,
+    name: str, revision: str | None, chat_template: bool, adapter: str | Path | None = None
 ) -> PreTrainedTokenizerBase:
-    """The model's tokenizer. An adapter's own tokenizer and chat template take the base's place.
-
-    An older run is not `as_published`: it took an adapter's tokenizer only for added tokens.
-    """
+    """The model's tokenizer. An adapter's own tokenizer and chat template take the base's place."""
     config = load_config(name, revision)
     tokenizer: PreTrainedTokenizerBase
     with loading(f"--model {name}"):
@@ -53,18 +46,15 @@ def load_tokenizer(
         if not template and config.get_text_config() is not config:
             template = _processor_template(name, revision)
     own = _adapter_tokenizer(adapter)
-    if own is not None and (
-        len(own) >= len(tokenizer) if as_published else len(own) > len(tokenizer)
-    ):
+    if own is not None and len(own) >= len(tokenizer):
         tokenizer, template = own, own.chat_template or template
-    if adapter and as_published and (path := Path(adapter, "chat_template.jinja")).is_file():
+    if adapter and (path := Path(adapter, "chat_template.jinja")).is_file():
         template = path.read_text(encoding="utf-8")
     if tokenizer.eos_token_id is None or not tokenizer.encode("a", add_special_tokens=False):
         fix = "save its tokenizer in the same folder, with an eos_token"
         raise InputError(f"--model {name} has no usable tokenizer; {fix}")
     tokenizer.chat_template = template
     tokenizer.is_encoder_decoder = config.is_encoder_decoder
-    tokenizer.as_published = as_published
     if chat_template:
         with loading(f"the chat template of {name}", "pass --no-chat-template"):
             if not template:

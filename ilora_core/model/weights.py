@@ -1,5 +1,6 @@
-"""A model's layers, and its trainable weights as one vector θ."""
+"""A model's layers and towers, and its trainable weights as one vector θ."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import cast
@@ -10,7 +11,102 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ilora_core.cli import InputError
-from ilora_core.model.towers import has_towers, language_modules
+
+# Many checkpoints hold a vision or audio tower beside the language model, which alone is tuned.
+
+_PEFT = "base_model.model."  # what PEFT puts before the name of each weight
+
+
+def has_towers(model: PreTrainedModel) -> bool:
+    config = model.config
+    return not config.is_encoder_decoder and config.get_text_config() is not config
+
+
+def _name_of(part: nn.Module, model: PreTrainedModel) -> str:
+    return next(name for name, module in model.named_modules() if module is part)
+
+
+def _text_stack(model: PreTrainedModel) -> nn.Module:
+    """The module that holds the embeddings and the layers for text."""
+    return model.get_submodule(_name_of(model.get_input_embeddings(), model).rpartition(".")[0])
+
+
+def without_head(model: PreTrainedModel) -> nn.Module:
+    """The part that turns tokens into hidden states. Llama 4's `base_model` is the whole model."""
+    return _text_stack(model) if model.base_model is model else model.base_model
+
+
+def tower_pattern(model: PreTrainedModel) -> str | None:
+    """A regular expression for the names of all modules outside the language model and its head."""
+    if not has_towers(model) or model.get_decoder() is model:
+        return None
+    parts = model.get_decoder(), model.get_output_embeddings()
+    names = "|".join(re.escape(_name_of(part, model)) for part in parts)
+    return rf"(?!({names})(\.|$)).*"
+
+
+def language_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """The modules that text passes through, by name."""
+    towers = tower_pattern(model)
+    return {n: m for n, m in model.named_modules() if not (towers and re.fullmatch(towers, n))}
+
+
+def tower_layers(model: PreTrainedModel) -> list[str]:
+    """The names of the linear layers in the towers, and in what joins them to the text."""
+    language = language_modules(model)
+    return [n for n, m in model.named_modules() if isinstance(m, nn.Linear) and n not in language]
+
+
+def without_tower_names(name: str) -> str:
+    """A weight's name as it is in the language model alone."""
+    return name.replace("language_model.", "")
+
+
+def _renaming(model: PreTrainedModel, keys: Iterable[str]) -> dict[str, str]:
+    """Patterns that make a language model's names into those in the whole model, with its towers.
+
+    AutoModelForCausalLM drops the towers of Qwen3.5, for one, and its layers then have shorter
+    names. There is no pattern if these `keys` of an adapter fit as they are.
+    """
+    if not tower_pattern(model):
+        return {}
+    decoder = _text_stack(model)
+    children = "|".join(name for name, _ in decoder.named_children())
+    short, full = rf"^model\.(?=({children})\b)", f"{_name_of(decoder, model)}."
+    if full == "model." or not any(re.match(short, key.removeprefix(_PEFT)) for key in keys):
+        return {}
+    return {short: full, "^lm_head": _name_of(model.get_output_embeddings(), model)}
+
+
+def _renamed(key: str, renaming: dict[str, str]) -> str:
+    name = key.removeprefix(_PEFT)
+    for short, full in renaming.items():
+        name = re.sub(short, full, name)
+    return _PEFT + name if key.startswith(_PEFT) else name
+
+
+def as_named_in(model: PreTrainedModel, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Weights that may be from the language model alone, under the whole model's names."""
+    renaming = _renaming(model, weights)
+    return {_renamed(key, renaming): weight for key, weight in weights.items()}
+
+
+def move_into_language_model(
+    model: PreTrainedModel, config: LoraConfig, keys: list[str]
+) -> dict[str, str] | None:
+    """Aim the config of an adapter that was made on the language model alone at the whole model.
+
+    Returns PEFT's `key_mapping` for the adapter's weights, or None if they fit as they are.
+    """
+    if not (renaming := _renaming(model, keys)):
+        return None
+    if isinstance(config.target_modules, set):
+        config.target_modules = {_renamed(name, renaming) for name in config.target_modules}
+    config.exclude_modules = config.exclude_modules or tower_pattern(model)
+    return renaming
+
+
+# A model's layers, and its trainable weights as one vector θ.
 
 Model = PreTrainedModel | PeftModel  # a language model, bare or with LoRA
 
@@ -59,8 +155,7 @@ def make_trainable(model: Model, lora: LoraConfig) -> Model:
         except ValueError as error:
             cause = str(error).split("\n")[0].rstrip(".")
             raise InputError(f"PEFT refuses this LoRA: {cause}; change --lora-targets") from None
-    modules = language_modules(model).values() if getattr(model, "as_published", True) else [model]
-    for module in modules:
+    for module in language_modules(model).values():
         module.requires_grad_(True)
     return model
 
@@ -68,7 +163,7 @@ def make_trainable(model: Model, lora: LoraConfig) -> Model:
 def flatten_trainable(parameters: Iterable[nn.Parameter]) -> tuple[Tensor, Tensor]:
     """Make the trainable weights views into one vector, and their gradients into another.
 
-    Returns both. Clear the gradient with `zero_()`: `zero_grad()` would cut the views.
+    Returns both. Clear the gradient with `zero_()`, which keeps the views.
     """
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
     theta = torch.cat([parameter.detach().float().flatten() for parameter in trainable])

@@ -33,6 +33,14 @@ def model_digest(model: str, patterns: str = _WEIGHT_FILES) -> str:
     return digest.hexdigest()
 
 
+def run_of(learner: str | Path) -> Path | None:
+    """The folder of the run that a saved adapter or model lies in, if it lies in one."""
+    for parent in Path(learner).resolve().parents:
+        if parent.name == "adapters" and (parent.parent / "log.jsonl").is_file():
+            return parent.parent
+    return None
+
+
 def hub_commit(model: str) -> str | None:
     """The commit at which a Hub model stands now. A folder has none."""
     if not Path(model).exists():

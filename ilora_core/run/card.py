@@ -6,14 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from ilora_core.cli import table_lines
+from ilora_core.data.tables import read_text
 from ilora_core.data.tasks import task_name
-from ilora_core.data.text import read_text
+from ilora_core.run.base_model import run_of
+from ilora_core.run.migration import system_prompt_in_card
 
+_SYSTEM_FILE = "system_prompt.txt"
 _SYSTEM_ADVICE = "It was tuned under this system prompt, so start each chat with it:"
 
 
-def model_card(title: str, base: str, revision: str | None, learner: Path, scale: float) -> str:
-    """README.md for the export of the learner in this folder, which may lie in a run."""
+def write_card(
+    export: Path, title: str, base: str, revision: str | None, learner: Path, scale: float
+) -> None:
+    """Write README.md for the export of a learner, which may lie in a run."""
     is_local = Path(base).is_dir()
     header = ["library_name: transformers"]
     if not is_local:
@@ -32,24 +37,21 @@ def model_card(title: str, base: str, revision: str | None, learner: Path, scale
     if system := facts.get("system"):
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", system))])
         lines += ["", _SYSTEM_ADVICE, "", f"{fence}text", system, fence]
-    return "\n".join(lines) + "\n"
+        (export / _SYSTEM_FILE).write_bytes(system.encode())
+    (export / "README.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
 def system_prompt_in(export: Path) -> str:
-    """The system prompt that an export's card gives, or an empty one."""
-    card = read_text(export / "README.md") if (export / "README.md").is_file() else ""
-    found = re.search(rf"{_SYSTEM_ADVICE}\n\n(`+)text\n(.*?)\n\1\n", card, re.DOTALL)
-    return found[2] if found else ""
+    """The system prompt that an export was tuned under, or an empty one."""
+    path = export / _SYSTEM_FILE
+    return read_text(path) if path.is_file() else system_prompt_in_card(export)
 
 
 def _facts(learner: Path) -> dict[str, Any]:
     """What the learner's run says of it. Empty for an adapter from elsewhere."""
-    for stage in [learner, *learner.parents]:
-        run = stage.parent.parent
-        if stage.parent.name == "adapters" and (run / "log.jsonl").is_file():
-            break
-    else:
+    if not (run := run_of(learner)):
         return {}
+    stage = run / "adapters" / learner.resolve().relative_to(run / "adapters").parts[0]
     config, path = json.loads((run / "config.json").read_bytes()), run / "results.json"
     results = json.loads(path.read_bytes()) if path.is_file() else {}
     tasks = [task_name(spec) for spec in config["tasks"]]
@@ -57,6 +59,6 @@ def _facts(learner: Path) -> dict[str, Any]:
     if name in tasks:  # else one stage learned them all
         tasks = tasks[: tasks.index(name) + 1]
     facts = {"method": config["method"], "tasks": tasks, "system": results.get("system")}
-    if learner == stage and number == str(len(results.get("stages", []))):
+    if learner.resolve() == stage and number == str(len(results.get("stages", []))):
         facts["verdict"] = results.get("verdict")  # which is on the run's last learner alone
     return facts

@@ -1,14 +1,17 @@
-"""A run's config.json: what defines a run, and how two runs differ."""
+"""A run's config.json: what defines a run, how two runs differ, and reading a finished one."""
 
 import json
 from collections.abc import Set
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
-from ilora_core.cli import Flags, InputError, say
+from ilora_core.cli import Flags, InputError
 from ilora_core.data.tasks import epochs_per_task
 from ilora_core.run.base_model import model_digests
-from ilora_core.run.migration import FORMAT, UNKNOWN, first_release_digest, upgrade
+from ilora_core.run.migration import FORMAT, upgrade
+from ilora_core.run.processes import start_processes
 from ilora_core.run.script import script_version
 from ilora_core.run.storage import broadcast_json
 
@@ -19,18 +22,20 @@ PATH_FLAGS |= {"memory_colors", "blimp", "lama"}
 FREE_FLAGS = PATH_FLAGS | {"out", "preset", "order", "report", "checkpoint_every"}
 FREE_FLAGS |= {"micro_batch_tokens", "gradient_checkpointing", "device", "shard", "compile"}
 FREE_FLAGS |= {"prompt_field", "answer_field", "encoding", "max_probe", "verdict"}
-FREE_FLAGS |= {"mixed_precision", "reader", "keeps_best", "has_chats", "chosen"}  # not flags
+FREE_FLAGS |= {"has_chats", "chosen", "takes_all_tasks", "inherited_tasks"}  # not flags
+_OF_THE_COMMAND = ("given", "from_demo")  # these settings say how it was typed, and are not stored
 # Where the run chose these itself, a run that continues it chooses them again for the new data.
 FOLLOW_THE_DATA = {"max_prompt_tokens", "max_answer_tokens"}
 # A run that continues another may change these, as that run's verdict may have advised.
-GUARDS = {"own_samples", "kl_weight", "replay_share", "questions"}
+GUARDS = {"own_samples", "kl_weight", "keep_prompts", "sample_tokens", "replay_share", "questions"}
 
 
 def make_config(settings: Flags, digests: dict[str, str]) -> Flags:
     """Every setting, with the `versions` of the code and the `digests` of the model and data."""
     paths = {name: _absolute(value) for name, value in settings.items() if name in PATH_FLAGS}
     versions = {name: version(name) for name in ("torch", "transformers", "peft")}
-    config = {"format": FORMAT} | settings | paths
+    stored = {name: value for name, value in settings.items() if name not in _OF_THE_COMMAND}
+    config = {"format": FORMAT} | stored | paths
     config["versions"] = versions | script_version()
     config["digests"] = model_digests(settings["model"]) | digests
     return json.loads(json.dumps(config))  # as it will be read back: a tuple becomes a list
@@ -54,15 +59,10 @@ def _absolute(path: str | list[str] | None) -> object:
     return str(Path(path).resolve()) if path and Path(path).exists() else path
 
 
-def is_same_content(name: str, digest: str | None, stored: Flags, settings: Flags) -> bool:
-    """Whether the model or file of this name and digest is the one that a stored run had."""
-    recorded = stored["digests"].get(name)
-    if recorded in (digest, UNKNOWN):
-        return True
-    if recorded and recorded == first_release_digest(name, stored, settings):
-        say(f"{name} is now read differently: this run began without some of its fields")
-        return True
-    return False
+def kept_prompts_path(folder: Path, config: Flags) -> Path:
+    """Where a run keeps its copy of the --keep-prompts file."""
+    name = Path(config["keep_prompts"]).name
+    return folder / "samples" / f"prompts-{config['digests']['keep_prompts'][:6]}" / name
 
 
 def flag_name(key: str) -> str:
@@ -88,8 +88,12 @@ def config_differences(stored: Flags, config: Flags, free: Set[str]) -> list[str
         if epochs_by_task(config)[: len(earlier)] == earlier:
             changed.remove("epochs")
     differences = [f"{flag_name(n)} is {stored.get(n)} there, not {config[n]}" for n in changed]
-    for name in sorted(stored["digests"].keys() | config["digests"].keys()):
-        if is_same_content(name, config["digests"].get(name), stored, config):
+    for name in sorted(stored.keys() - config.keys() - FREE_FLAGS):
+        if stored[name] is not None:
+            differences.append(f"it has {flag_name(name)} {stored[name]}, which this script lacks")
+    for name in sorted((stored["digests"].keys() | config["digests"].keys()) - free):
+        # A digest of None was not recorded.
+        if stored["digests"].get(name, "") in (None, config["digests"].get(name)):
             continue
         if name in PATH_FLAGS and stored.get(name) != config.get(name):
             used = stored.get(name)
@@ -99,3 +103,33 @@ def config_differences(stored: Flags, config: Flags, free: Set[str]) -> list[str
         elif not {"tasks", "split"} & set(changed):
             differences.append(f"the content of {name} differs")
     return differences
+
+
+# A finished run, read back from its folder.
+
+
+@dataclass
+class Finished:
+    folder: Path
+    flags: Flags  # its config.json
+    results: dict[str, Any]
+    label: str = ""  # its method, and the flags that tell it from other runs of that method
+
+    @property
+    def order(self) -> tuple[str, ...]:
+        return tuple(self.results["tasks"])
+
+    @property
+    def learners(self) -> list[Path]:
+        """The saved learner of each stage."""
+        stages = enumerate(self.results["stages"], 1)
+        return [self.folder / "adapters" / f"{k}-{name}" for k, name in stages]
+
+
+def read_finished(folder: Path) -> Finished:
+    start_processes()
+    flags = read_config(folder, must_be_continual=True)
+    results = broadcast_json(folder / "results.json", "tasks", "stages", "R", "acc", "bwt")
+    if not results:
+        raise InputError(f"{folder} is not finished; repeat its command to resume it")
+    return Finished(folder, flags, results)

@@ -1,34 +1,82 @@
 """The run folder: claiming it for a new, resumed or continued run, and letting it go."""
 
+import os
 import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
 from ilora_core.cli import Flags, InputError, as_typed, say
 from ilora_core.data.examples import Task
-from ilora_core.data.tasks import task_name
+from ilora_core.data.tasks import digest, task_name
 from ilora_core.files import lock, unlock
 from ilora_core.run.base_model import model_digest
-from ilora_core.run.checkpoints import Checkpoint, broadcast_checkpoint
 from ilora_core.run.config import (
     FOLLOW_THE_DATA,
     GUARDS,
     config_differences,
+    kept_prompts_path,
     make_config,
     read_config,
 )
-from ilora_core.run.migration import FORMAT
+from ilora_core.run.migration import FORMAT, upgrade_checkpoint
 from ilora_core.run.processes import gather, rank, start_processes
 from ilora_core.run.script import file_digest, is_other_code
-from ilora_core.run.storage import broadcast_json, write_json, write_once
-from ilora_core.run.tracking import Tracker
+from ilora_core.run.storage import (
+    Checkpoint,
+    broadcast_checkpoint,
+    broadcast_json,
+    write_json,
+    write_once,
+)
+from ilora_core.run.stored_rows import store_tasks
+from ilora_core.scoring.answers import TASK_METRICS
+
+# --report: a run's numbers, sent to TensorBoard or to Weights & Biases.
+
+
+class Tracker:
+    def __init__(self, name: str, folder: Path, config: Mapping[str, object], steps: int) -> None:
+        self.name = name
+        if name == "tensorboard":
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._writer = SummaryWriter(str(folder / "tensorboard"), purge_step=steps + 1)
+            return
+        import wandb
+
+        project, label = os.environ.get("WANDB_PROJECT", "ilora"), str(folder)
+        try:  # each resume is a run of its own, in the folder's group
+            self._wandb = wandb.init(
+                project=project, name=label, group=label, dir=folder, config=dict(config)
+            )
+        except wandb.Error as error:
+            fix = "run `wandb login`, set WANDB_MODE=offline, or pass --report none"
+            raise InputError(f"--report wandb: {str(error).splitlines()[0]}; {fix}") from None
+
+    def send(self, group: str, values: Mapping[str, object], step: int) -> None:
+        for name, value in values.items():
+            if isinstance(value, dict):
+                self.send(f"{group}/{name}", value, step)
+            elif isinstance(value, int | float) and self.name == "wandb":
+                self._wandb.log({f"{group}/{name}": value}, step=step)
+            elif isinstance(value, int | float):
+                self._writer.add_scalar(f"{group}/{name}", value, step)
+
+    def close(self) -> None:
+        if self.name == "wandb":
+            self._wandb.finish()
+        else:
+            self._writer.close()
+
+
+# The run folder: claiming it for a new, resumed or continued run, and letting it go.
 
 _INHERITED = ("adapters/[!.]*", "predictions/[!.]*", "samples/[!.]*", "log.jsonl", "checkpoint.pt")
 
@@ -41,6 +89,7 @@ class Run:
     results: dict[str, Any]  # results.json, of either study: empty until the run is finished
     checkpoint: Checkpoint  # the one to resume from, until it is restored
     first_task: int  # the task that it is in
+    _tasks: Sequence[Task] = ()  # as they were read, until `begin` has stored them
     _task: str = ""  # the name that the last steps were taken under
     _lines: int = 0  # in the log
     _tracker: Tracker | None = None
@@ -54,22 +103,46 @@ class Run:
 
 def open_run(settings: Flags, tasks: Sequence[Task]) -> Run:
     """`open_folder` for a continual-learning script."""
+    for task in tasks:
+        if task.metric not in TASK_METRICS or (task.metric == "own" and not task.own_metric):
+            fix = (
+                "give it a function with data_prep.with_metric, or name one in --tasks NAME:METRIC"
+            )
+            raise InputError(f"{task.name} has the metric {task.metric!r}, which is unknown; {fix}")
     found: Flags = {"tasks": [f"{task.name}:{task.metric}" for task in tasks]}
+    found["own_samples"] = settings.get("own_samples", 0)  # so that every run says it
+    found["inherited_tasks"] = 0  # how many tasks the run of --continue-from has learned
     roles = (role for task in tasks for example in task.train for role, _ in example.turns)
     if "assistant" in roles:  # only then does --train-turns tell two runs apart
         found["has_chats"] = True
-    digests = {name: digest for task in tasks for name, digest in task.digests.items()}
+    tasks = [_as_read(task) for task in tasks]
+    digests = {name: value for task in tasks for name, value in task.digests.items()}
     if settings["init_adapter"]:
         digests["init_adapter"] = model_digest(settings["init_adapter"])
     if settings.get("keep_prompts"):
         digests["keep_prompts"] = file_digest(Path(settings["keep_prompts"]))
     run = open_folder(settings | found, digests)
-    run.settings = settings
+    run.settings, run._tasks = settings, tasks
+    if run.results:
+        return run
+    if gather((run.folder / "config.json").exists())[0]:
+        store_tasks(run.folder, tasks)  # a run that has no rows yet gets them before its new config
+        run.config["inherited_tasks"] = read_config(run.folder)["inherited_tasks"]
     if run.checkpoint:
         _require_scores(run, run.folder, "delete its checkpoint files to train again")
-    elif settings["continue_from"] and not run.results:
+    elif settings["continue_from"]:
         _continue(run, Path(settings["continue_from"]))
+    if run.checkpoint:
+        upgrade_checkpoint(cast(dict[str, Any], run.checkpoint), run.config)
     return run
+
+
+def _as_read(task: Task) -> Task:
+    """A task as the run stores it. One that a script made by itself is known by its examples."""
+    if task.as_read and task.as_read.name == task.name:
+        return replace(task.as_read, metric=task.metric)
+    splits = {"train": task.train, "test": task.test}
+    return replace(task, digests={f"{task.name}/{s}": digest(rows) for s, rows in splits.items()})
 
 
 def _require_scores(run: Run, folder: Path, otherwise: str) -> None:
@@ -97,7 +170,7 @@ def _continue(run: Run, earlier: Path) -> None:
         raise InputError(f"--continue-from {earlier}: {fix}")
     added = {task_name(spec) for spec in tasks[len(old) :]}
     digests = {n: d for n, d in run.config["digests"].items() if n.rpartition("/")[0] not in added}
-    free = {"tasks", *GUARDS, *FOLLOW_THE_DATA.intersection(stored["chosen"])}
+    free = {"tasks", "dtype", *GUARDS, *FOLLOW_THE_DATA.intersection(stored["chosen"])}
     differences = config_differences(stored, run.config | {"digests": digests}, free)
     if differences:
         fix = "leave out the flag, and it is taken from that run"
@@ -107,6 +180,7 @@ def _continue(run: Run, earlier: Path) -> None:
         raise InputError(f"--continue-from needs {earlier / 'checkpoint.pt'}; restore it")
     run.first_task = len(old) - 1
     _require_scores(run, earlier, "pass that run's last adapter as --init-adapter")
+    run.config["inherited_tasks"] = len(old)
 
 
 def open_folder(settings: Flags, digests: dict[str, str], free: Set[str] = frozenset()) -> Run:
@@ -158,13 +232,18 @@ def write_config(run: Run) -> None:
 
 
 def begin(run: Run) -> None:
-    """Write the settings, and drop the log's lines that came after the checkpoint.
+    """Write the settings and the rows, and drop the log's lines that came after the checkpoint.
 
     Call it once the model has loaded, so that bad input leaves no run behind.
     """
     write_config(run)
+    tasks, run._tasks = run._tasks, ()
     if rank() > 0:
         return
+    if tasks:
+        store_tasks(run.folder, tasks)
+    if prompts := run.config.get("keep_prompts"):
+        write_once(kept_prompts_path(run.folder, run.config), partial(shutil.copyfile, prompts))
     if run.checkpoint.get("inherited"):
         earlier = Path(run.config["continue_from"])
         for pattern in _INHERITED:

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ilora_core.cli import InputError
 from ilora_core.data.examples import HasIds
-from ilora_core.run.lockstep import serve_others
-from ilora_core.run.processes import rank, world_size
+from ilora_core.run.processes import rank, serve_others, world_size
 
 _Example = TypeVar("_Example", bound=HasIds)
 Backward = Callable[..., Tensor]  # `add_gradient`, from its `loss_of` on
@@ -30,6 +30,7 @@ def add_gradient(
     `loss_of` sums over a micro-batch, and `count` covers all processes, so no split of the batch
     changes the result. Returns loss / count of the whole batch, which is the same on every process.
     """
+    _require_views(model, grad)
     batches = _own_batches(examples, max_tokens)
 
     def accumulate(scale: float) -> Tensor:
@@ -56,6 +57,15 @@ def add_gradient(
         serve_others()
         dist.all_reduce(loss)
     return loss
+
+
+def _require_views(model: nn.Module, grad: Tensor) -> None:
+    """A weight whose gradient is no longer a part of `grad` would never be trained."""
+    weight = next((weight for weight in model.parameters() if weight.requires_grad), None)
+    if weight is not None and (weight.grad is None or weight.grad._base is not grad):
+        cause = "the model's gradients are no longer views of `grad`, so nothing would be trained"
+        fix = "write grad.zero_() for model.zero_grad(), and move no weight after flatten_trainable"
+        raise InputError(f"{cause}; {fix}")
 
 
 def micro_batches(examples: Sequence[_Example], max_tokens: int) -> list[list[_Example]]:

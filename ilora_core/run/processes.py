@@ -1,20 +1,69 @@
-"""The processes of a run: how they meet, which device each takes, and what they tell each other."""
+"""The processes of a run: how they start and end, their devices, and what they tell each other."""
 
+from __future__ import annotations
+
+import contextlib
 import json
 import os
+import re
+import signal
 import sys
 import tempfile
+import threading
+import time
 import uuid
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 from datetime import timedelta
+from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
-from ilora_core.cli import InputError
-from ilora_core.run.lockstep import serve_others
+from ilora_core.cli import InputError, is_out_of_memory, run_command
+
+# Keep the processes in step when each holds only a shard of every layer.
+#
+# A layer runs only once all processes have put their shards together, yet they have uneven work:
+# more micro-batches, or longer answers to decode. So they go in rounds. In a round each names the
+# layer that it needs next, or none, and all gather every layer that was named. A process that has
+# run out of work thus serves the others, and no pass is made on filler data.
+
+# FSDP2's modules, under numbers that all processes agree on. Like the group, they span a process.
+_layers: list[weakref.ref[Any]] = []
+
+
+def number_layer(layer: torch.nn.Module) -> int:
+    _layers.append(weakref.ref(layer))
+    return len(_layers) - 1
+
+
+@torch.inference_mode(False)  # the gathered weights' buffers are used again in training
+def gather_layer(number: int | None) -> bool:
+    """One round, which leaves this layer whole here. Says whether any process asked for one."""
+    asked = torch.zeros(len(_layers), dtype=torch.uint8)
+    if number is not None:
+        asked[number] = 1
+    dist.all_reduce(asked, dist.ReduceOp.MAX)
+    for other in asked.nonzero().flatten().tolist():
+        layer = _layers[other]()
+        layer.reshard()  # a process that still had it whole would skip the all-gather
+        layer.unshard()
+        if other != number:
+            layer.reshard()
+    return bool(asked.any())
+
+
+def serve_others() -> None:
+    """Return once no process needs a layer. It comes between uneven work and a collective call."""
+    while _layers and dist.is_initialized() and gather_layer(None):
+        pass
+
+
+# The processes of a run: how they meet, which device each takes, and what they tell each other.
 
 _Value = TypeVar("_Value")
 
@@ -147,3 +196,67 @@ def progress(label: str, total: int, items: Iterable[Any] | None = None, **optio
     """A bar with the time left, from the first process alone."""
     interval = 0.2 if sys.stderr.isatty() else 5  # keeps a log file short
     return tqdm(items, label, total, disable=rank() > 0, mininterval=interval, **options)
+
+
+# Running a script: its processes start, and whatever stops them ends in one message.
+
+_RESUMES = "the same command resumes from the last checkpoint"
+_LESS_MEMORY = (
+    "pass a lower --micro-batch-tokens. ilora.py and baselines/ also take "
+    "--gradient-checkpointing, --shard on several GPUs and, in a new run, --quantize nf4"
+)
+
+
+def launch(
+    main: Callable[[], object], afterwards: str = _RESUMES, less_memory: str = _LESS_MEMORY
+) -> None:
+    """Start the processes and run `main`. End in one message where a user can do something.
+
+    `afterwards` says where a stopped command leaves the user, and `less_memory` how to make it fit.
+    """
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        watch = partial(_exit_with_parent, os.getppid(), afterwards)
+        threading.Thread(target=watch, daemon=True).start()
+    stopped = f"error: stopped from outside, as when another process dies; {afterwards}"
+    handler = signal.signal(signal.SIGTERM, lambda *_: sys.exit(stopped))
+    try:
+        run_command(partial(_run_in_group, main, afterwards, less_memory), afterwards)
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+
+
+def _run_in_group(main: Callable[[], object], afterwards: str, less_memory: str) -> None:
+    try:
+        start_processes()
+        main()
+    except (InputError, OSError):
+        if local_rank() > 0:  # if the first process has the same to say, torchrun ends this one
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            time.sleep(10)
+        raise
+    except (MemoryError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise InputError(f"out of memory; {less_memory}; {afterwards}") from None
+        if isinstance(error, dist.DistError) or "gloo" in str(error):
+            lost = "lost contact with another process, whose output may say why"
+            raise InputError(f"{lost}; {afterwards}") from None
+        raise
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _exit_with_parent(parent: int, afterwards: str) -> None:
+    """A killed torchrun leaves its workers running, and they would keep the run folder busy."""
+    is_orphan = parent == 1 and not _init_is_a_launcher()  # torchrun died while this one started
+    while os.getppid() == parent and not is_orphan:
+        time.sleep(0.1)
+    fix = "If no torchrun started it, unset TORCHELASTIC_RUN_ID"
+    with contextlib.suppress(OSError):  # its output may have gone with it
+        os.write(2, f"error: this process's torchrun is gone; {afterwards}. {fix}\n".encode())
+    os._exit(1)
+
+
+def _init_is_a_launcher() -> bool:
+    """In a container, process 1 may be torchrun, or a Python program that stands in for it."""
+    command = Path("/proc/1/cmdline")
+    return command.exists() and bool(re.match(rb"[^\0]*(python|torch)", command.read_bytes()))

@@ -9,7 +9,7 @@ from typing import Any
 from ilora_core.cli import InputError
 from ilora_core.data.examples import Task
 from ilora_core.run.storage import broadcast_file, broadcast_json
-from ilora_core.scoring import guessing, questions
+from ilora_core.scoring import metrics, questions
 
 
 def predictions_path(folder: Path, stage: int, task: Task) -> Path:
@@ -64,13 +64,13 @@ def answer_formats(folder: Path, tasks: Sequence[Task], stages: int) -> dict[str
     found = {}
     for task in tasks:
         every = [answer for e in task.train + task.test if not e.is_text for answer in e.answers]
-        if labels := guessing.fixed_answers(task.metric, every):
+        if labels := metrics.fixed_answers(task.metric, every):
             by_stage = [_stored_rows(folder, stage, task) for stage in range(stages + 1)]
             answers = [example.answers for example in task.test]
             found[task.name] = {
-                "commonest": guessing.commonest_score(task.metric, labels, answers),
+                "commonest": metrics.commonest_score(task.metric, labels, answers),
                 "valid_by_stage": [
-                    guessing.valid_share(task.metric, labels, rows) if rows else None
+                    metrics.valid_share(task.metric, labels, rows) if rows else None
                     for rows in by_stage
                 ],
             }

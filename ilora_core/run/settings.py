@@ -2,22 +2,161 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ilora_core.cli import Flags, InputError, choose
-from ilora_core.data.splits import task_sources
-from ilora_core.data.tasks import task_name
 from ilora_core.run.config import (
     FOLLOW_THE_DATA,
     FREE_FLAGS,
     PATH_FLAGS,
-    epochs_by_task,
+    kept_prompts_path,
     read_config,
 )
-from ilora_core.run.presets import DEMO, PAPER, PRESETS, preset_flags
+from ilora_core.run.migration import require_script
 from ilora_core.run.processes import default_dtype, device
 from ilora_core.run.script import is_other_code, own_name, script_version
+from ilora_core.scoring.answers import KNOWN_METRICS
+
+# The published benchmarks: each one's model, settings, orders of tasks and metric.
+#
+# docs/datasets.md gives the sources, and where a preset departs from its benchmark's code.
+
+# The demo's settings. A preset takes those that it does not name, so neither chooses any itself.
+DEMO: dict[str, object] = {
+    "batch_size": 8,
+    "epochs": 1,
+    "max_prompt_tokens": 512,
+    "max_answer_tokens": 8,
+    "memory_fraction": 0.1,
+}
+# The I-LoRA paper's setting, as far as all methods share it. docs/methods.md gives the sources.
+PAPER = {
+    "model": "meta-llama/Llama-2-7b-hf",
+    "tasks": ["C-STANCE", "FOMC", "MeetingBank", "ScienceQA",
+              "NumGLUE-cm", "20Minuten", "MedMCQA", "JEC-QA"],
+    "lora_rank": 8,
+    "lora_alpha": 16,
+    "lr": 1e-4,
+    "warmup": 0.2,
+    "schedule": "constant",
+    "batch_size": 16,
+    "epochs": 5,
+    "max_train": 5000,
+    "max_test": 500,
+    "max_prompt_tokens": 1024,
+    "max_answer_tokens": 512,
+}  # fmt: skip
+_OLORA: dict[str, object] = {
+    "model": "google-t5/t5-large",
+    "lora_rank": 8,
+    "lora_alpha": 32,
+    "lr": 1e-3,
+    "warmup": 0.0,
+    "schedule": "constant",
+    "batch_size": 64,
+    "epochs": 1,
+    "max_prompt_tokens": 512,
+    "max_answer_tokens": 50,
+}
+PRESETS: dict[str, dict[str, object]] = {
+    "olora": _OLORA,
+    "olora-long": _OLORA,
+    "superni": _OLORA | {"lora_rank": 4, "lr": 3e-4, "batch_size": 32, "epochs": 100},
+    "trace": {
+        "model": "meta-llama/Llama-2-7b-chat-hf",
+        "lora_rank": 8,
+        "lora_alpha": 32,
+        "lr": 1e-4,
+        "warmup": 0.0,
+        "schedule": "cosine",
+        "batch_size": 32,
+        "max_prompt_tokens": 1024,
+        "max_answer_tokens": 512,
+    },
+}
+_METRICS = {"olora": "match", "olora-long": "match", "superni": "rouge-l"}  # TRACE's are by task
+
+_TRACE_EPOCHS = {
+    "C-STANCE": 5,
+    "FOMC": 3,
+    "MeetingBank": 7,
+    "Py150": 5,
+    "ScienceQA": 3,
+    "NumGLUE-cm": 5,
+    "NumGLUE-ds": 5,
+    "20Minuten": 7,
+}
+_SUPERNI = {
+    2: "task002_quoref_answer_generation",
+    73: "task073_commonsenseqa_answer_generation",
+    181: "task181_outcome_extraction",
+    363: "task363_sst2_polarity_classification",
+    511: "task511_reddit_tifu_long_text_summarization",
+    591: "task591_sciq_answer_generation",
+    639: "task639_multi_woz_user_utterance_generation",
+    748: "task748_glucose_reverse_cause_event_detection",
+    875: "task875_emotion_classification",
+    1290: "task1290_xsum_summarization",
+    1510: "task1510_evalution_relation_extraction",
+    1572: "task1572_samsum_summary",
+    1590: "task1590_diplomacy_text_generation",
+    1687: "task1687_sentiment140_classification",
+    1729: "task1729_personachat_generate_next",
+}
+_SUPERNI_ORDERS = {
+    1: [1572, 363, 1290, 181, 2, 1510, 639, 1729, 73, 1590, 748, 511, 591, 1687, 875],
+    2: [748, 73, 1590, 639, 1572, 1687, 591, 363, 1510, 1729, 181, 511, 2, 1290, 875],
+}
+# By the numbers that the papers give them.
+ORDERS = {
+    "olora": {
+        1: ["dbpedia", "amazon", "yahoo", "agnews"],
+        2: ["dbpedia", "amazon", "agnews", "yahoo"],
+        3: ["yahoo", "amazon", "agnews", "dbpedia"],
+    },
+    "olora-long": {
+        4: ["MNLI", "CB", "WiC", "COPA", "QQP", "BoolQA", "RTE", "IMDB",
+            "yelp", "amazon", "SST-2", "dbpedia", "agnews", "MultiRC", "yahoo"],
+        5: ["MultiRC", "BoolQA", "WiC", "MNLI", "CB", "COPA", "QQP", "RTE",
+            "IMDB", "SST-2", "dbpedia", "agnews", "yelp", "amazon", "yahoo"],
+        6: ["yelp", "amazon", "MNLI", "CB", "COPA", "QQP", "RTE", "IMDB",
+            "SST-2", "dbpedia", "agnews", "yahoo", "MultiRC", "BoolQA", "WiC"],
+    },
+    "superni": {n: [_SUPERNI[task] for task in order] for n, order in _SUPERNI_ORDERS.items()},
+    "trace": {1: list(_TRACE_EPOCHS)},
+}  # fmt: skip
+
+
+def published_order(preset: str | None, order: int | None) -> list[str]:
+    """The tasks of a preset's order, or of its first."""
+    if preset not in ORDERS:
+        raise InputError(f"--order needs a --preset with published orders: {', '.join(ORDERS)}")
+    orders = ORDERS[preset]
+    if order is None:
+        return orders[min(orders)]
+    if order not in orders:
+        choices = ", ".join(map(str, orders))
+        raise InputError(f"--order {order}: --preset {preset} has the orders {choices}")
+    return orders[order]
+
+
+def preset_flags(preset: str, order: int | None, tasks: Sequence[str] | None) -> dict[str, object]:
+    """A preset's flags. Its `tasks` are those given, or else the order's, each with its metric."""
+    published = published_order(preset, order)
+    if tasks and order is not None:
+        raise InputError("--order and --tasks both name the tasks; leave one of them out")
+    specs = [
+        f"{task}:{_METRICS.get(preset) or KNOWN_METRICS[task]}" if task in published else task
+        for task in tasks or published
+    ]
+    flags = PRESETS[preset] | {"tasks": specs}
+    if preset == "trace":
+        flags["epochs"] = [_TRACE_EPOCHS.get(spec.split(":")[0], 5) for spec in specs]
+    return flags
+
+
+# A run's flags, and where each one's value comes from.
 
 
 def resolve(method: str, flags: Flags, given: Flags) -> Flags:
@@ -28,15 +167,23 @@ def resolve(method: str, flags: Flags, given: Flags) -> Flags:
     if "out" not in given and stored and is_other_code(stored):  # an edited script starts anew
         out += "-" + script_version()["script"][:6]
         stored = read_config(Path(out))
+    require_script(stored, name, out)
     continues = "continue_from" in given and not stored
     if continues:
         stored = read_config(Path(given["continue_from"]), must_be_continual=True)
+        require_script(stored, name, given["continue_from"])
         if stored["method"] not in (name, method):
             fix = "go on with that script, or pass its last adapter as --init-adapter"
             raise InputError(f"--continue-from gives a run of {stored['method']}; {fix}")
     if stored.get("method") in (name, method):
         name = stored["method"]
         flags = flags | {key: stored[key] for key in flags if key in stored}
+    if stored.get("keep_prompts") and "keep_prompts" in flags:
+        copy = kept_prompts_path(Path(given["continue_from"] if continues else out), stored)
+        path = Path(given.get("keep_prompts", ""))
+        is_gone = not path.exists() and path.name == copy.name
+        if copy.exists() and (is_gone or "keep_prompts" not in given):
+            given = given | {"keep_prompts": str(copy)}
     if continues:
         flags |= dict.fromkeys(FOLLOW_THE_DATA.intersection(stored["chosen"]))
         flags["chosen"] = [key for key in stored["chosen"] if key not in FOLLOW_THE_DATA]
@@ -54,15 +201,16 @@ def continual_settings(method: str, flags: Flags, typed: Flags, paper: Flags) ->
     is_benchmark = flags["preset"] in PRESETS or flags["order"] is not None
     if is_benchmark:
         preset = preset_flags(flags["preset"], flags["order"], flags["tasks"])
+    from_demo = []
     if preset or not (flags["data"] or flags["continue_from"]):
-        flags |= {name: value for name, value in DEMO.items() if flags.get(name, "") is None}
+        from_demo = [name for name in DEMO if flags.get(name, "") is None]
+        flags |= {name: DEMO[name] for name in from_demo}
     if preset:
         flags["chat_template"] = False  # no benchmark uses one
         flags |= {"own_samples": 0} if "own_samples" in flags else {}
-    elif flags["data"] and flags["lora_rank"] and not flags["init_adapter"]:
-        choose(flags, lora_targets=["all-linear"])
-    if flags["verdict"] is None:
-        flags["verdict"] = bool(flags["data"]) and not preset
+    elif flags["data"]:
+        default_to_own_data(flags, typed)
+    flags["verdict"] = bool(flags["verdict"])
     if flags["lora_rank"] == 0:  # a rate for LoRA would wreck the pretrained weights
         preset.pop("lr", None)
     settings = resolve(method, flags, preset | typed)
@@ -72,61 +220,17 @@ def continual_settings(method: str, flags: Flags, typed: Flags, paper: Flags) ->
             raise InputError(f"--preset {settings['preset']} needs --data; see docs/datasets.md")
     if settings["patience"] and not settings["eval_every"]:
         raise InputError("--patience counts validation losses; add --eval-every N")
-
-    stored, tasks = read_config(Path(settings["out"])), settings["tasks"]
-    if settings["continue_from"] and tasks:
-        if "tasks" not in stored:
-            stored = read_config(Path(settings["continue_from"]), must_be_continual=True)
-        if "data" in typed:
-            _add_earlier_data(settings, stored, names_tasks="tasks" in preset | typed)
-        _add_earlier_tasks(settings, stored, typed.get("epochs"))
-    elif settings["data"] and tasks and tasks == stored.get("tasks"):
-        settings["tasks"] = tasks_if_present(tasks, settings["data"])  # other data is then refused
-    elif tasks and stored.get("method") == settings["method"]:
-        settings["tasks"] = with_metrics(tasks, stored["tasks"])
-    return settings
+    if {"memory_fraction", "memory_size"} <= typed.keys():
+        raise InputError("--memory-fraction and --memory-size both size the buffer; give one")
+    return settings | {"given": list(preset | typed), "from_demo": from_demo}
 
 
-def _add_earlier_data(settings: Flags, earlier: Flags, names_tasks: bool) -> None:
-    """With --continue-from, --data may hold the new tasks alone, or the earlier ones too."""
-    old, given = [task_name(spec) for spec in earlier["tasks"]], task_sources(settings["data"])
-    has_all = given.keys() >= set(old) and (names_tasks or len(given) > 1)
-    if not has_all and not earlier["data"]:
-        raise InputError("--continue-from gives a run on the demo stream; leave out --data")
-    if not has_all:
-        settings["data"] = [*earlier["data"], *settings["data"]]
-    if not names_tasks:
-        sources = task_sources(settings["data"]).items()
-        new = [n for n, path in sources if n not in old and any(map(path.samefile, given.values()))]
-        settings["tasks"] = earlier["tasks"] + new
-
-
-def _add_earlier_tasks(settings: Flags, earlier: Flags, typed: int | list[int] | None) -> None:
-    """With --continue-from, --tasks and the `typed` --epochs may cover the new tasks alone."""
-    names, old_epochs = [task_name(spec) for spec in settings["tasks"]], epochs_by_task(earlier)
-    left_out = [spec for spec in earlier["tasks"] if task_name(spec) not in names]
-    if task_name(earlier["tasks"][0]) in names:
-        left_out = []
-    settings["tasks"] = left_out + with_metrics(settings["tasks"], earlier["tasks"])
-    added = len(settings["tasks"]) - len(old_epochs)
-    is_by_task = "epochs" in earlier["chosen"] or isinstance(earlier["epochs"], list)
-    if isinstance(typed, list):
-        if len(typed) == len(names):
-            settings["epochs"] = old_epochs[: len(left_out)] + typed
-    elif is_by_task and (added or typed in (None, old_epochs[-1])):
-        settings["epochs"] = old_epochs + [typed] * added  # None is chosen from the data
-
-
-def with_metrics(tasks: Sequence[str], stored_tasks: Sequence[str]) -> list[str]:
-    """A task that is named with no metric keeps the one that the run gave it."""
-    stored = {task_name(spec): spec for spec in stored_tasks}
-    return [stored.get(spec.rstrip("/"), spec) for spec in tasks]
-
-
-def tasks_if_present(stored_tasks: list[str], data: list[str]) -> list[str] | None:
-    """A run's tasks if --data has them all; else None, which means its own."""
-    present = task_sources(data) if all(Path(path).exists() for path in data) else {}
-    return stored_tasks if all(task_name(spec) in present for spec in stored_tasks) else None
+def default_to_own_data(flags: Flags, given: Collection[str]) -> None:
+    """Set the defaults in which a run on a user's data differs from the demo and the presets."""
+    if flags["lora_rank"] and not flags["init_adapter"]:
+        choose(flags, lora_targets=["all-linear"])
+    if "verdict" not in given:
+        flags["verdict"] = True
 
 
 def _default_folder(method: str, given: Flags) -> str:

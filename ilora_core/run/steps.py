@@ -4,7 +4,9 @@ import json
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -12,10 +14,10 @@ from torch.optim import Optimizer
 
 from ilora_core.cli import InputError, say
 from ilora_core.data.tasks import task_name
-from ilora_core.run.checkpoints import Checkpoint, fill_state, write_checkpoint
 from ilora_core.run.folder import Run, track
 from ilora_core.run.migration import FORMAT
 from ilora_core.run.processes import progress, rank
+from ilora_core.run.storage import Checkpoint, fill_state, write_checkpoint
 
 Terms = dict[str, float | Tensor]
 _DIVERGED = "the last good checkpoint stays; start a run with a lower --lr in another --out"
@@ -35,6 +37,11 @@ def resume_task(
     It first restores state and optimiser from the checkpoint, and writes new ones between steps.
     With a `validation_loss`, it follows --eval-every and --patience.
     """
+    for key, value in state.items():
+        if not isinstance(value, Tensor):
+            raise InputError(
+                f"state[{key!r}] is no tensor, so it cannot be saved; use torch.tensor"
+            )
     eval_every, patience = run.config.get("eval_every"), run.config.get("patience")
     first = run.checkpoint.get("step", 0)
     run._task, run._theta = name, state.get("theta")
@@ -44,16 +51,18 @@ def resume_task(
         restore_weights(run, state)
         optimizer.load_state_dict(run.checkpoint["optimizer"])
     run.checkpoint = {}  # the last reference, so its copy of the weights is freed
-    if first >= steps or is_already_learned(run) or _has_stalled(run._validation_losses, patience):
+    is_learned = t < run.config.get("inherited_tasks", 0) or is_already_learned(run)
+    if first >= steps or is_learned or _has_stalled(run._validation_losses, patience):
         return
     for step in progress(f"train {name}", steps, range(first, steps), initial=first, unit="step"):
         done, run._step, run._step_started = step + 1, step, time.perf_counter()
         is_due = eval_every and (done % eval_every == 0 or done == steps)
         run._validation_due = validation_loss if is_due else None
-        yield step
+        with _zeroing_in_place(optimizer):
+            yield step
         stops = done < steps and _has_stalled(run._validation_losses, patience)
         losses = run._validation_losses
-        if is_due and patience and run.config["keeps_best"] and losses[-1] == min(losses):
+        if is_due and patience and losses[-1] == min(losses):
             run._best = {key: tensor.to("cpu", copy=True) for key, tensor in state.items()}
         if stops or done == steps:  # the task ends with the state of its lowest validation loss
             fill_state(state, {"state": run._best})
@@ -64,6 +73,14 @@ def resume_task(
             best = f"the validation loss stays above {min(run._validation_losses):.4g}"
             say(f"\n{name}: stopped after {done} of {steps} steps, as {best}")
             return
+
+
+@contextmanager
+def _zeroing_in_place(optimizer: Optimizer) -> Iterator[None]:
+    """Let a step call `optimizer.zero_grad()`, which by itself would take θ's gradient away."""
+    zero_grad = optimizer.zero_grad
+    with mock.patch.object(optimizer, "zero_grad", lambda set_to_none=True: zero_grad(False)):
+        yield
 
 
 def _has_stalled(losses: Sequence[float], patience: int | None) -> bool:
@@ -82,6 +99,8 @@ def end_step(run: Run, **terms: float | Tensor) -> None:
     for name, value in values.items():
         if not math.isfinite(value):
             raise InputError(f"{name} is not finite {place}; {_DIVERGED}")
+    if "grad_norm" in values and run._theta is not None and run._theta.grad is None:
+        raise InputError(f"theta has lost its gradient {place}; clear it with grad.zero_() alone")
     # A norm layer turns an overflow into zeros, which give a finite loss and no gradient.
     if values.get("grad_norm") == 0 and run._theta is not None and run._theta.norm(math.inf) > 1e6:
         raise InputError(f"the activations are not finite {place}; {_DIVERGED}")

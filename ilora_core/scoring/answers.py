@@ -8,7 +8,8 @@ from decimal import Decimal
 from statistics import fmean
 
 METRIC_NAMES = ("choice", "exact", "rouge-l", "sari", "edit", "final", "match", "json", "contains")
-TASK_METRICS = (*METRIC_NAMES, "loss")  # a loss is no score, so it enters no score matrix
+# A loss is no score, so it enters no score matrix. "own" stands for a function in a user's script.
+TASK_METRICS = (*METRIC_NAMES, "loss", "own")
 KNOWN_METRICS = {
     "C-STANCE": "choice",
     "FOMC": "choice",

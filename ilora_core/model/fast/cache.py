@@ -1,18 +1,28 @@
-"""The key-value cache: prefill, and attention for the tokens of a decoding step."""
+"""Fast decoding: the key-value cache, replaying a step as a CUDA graph, and drafting tokens."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from itertools import chain, takewhile
+from itertools import chain, cycle, islice, takewhile
 from os.path import commonprefix
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from ilora_core.data.examples import Example
-from ilora_core.model.fast.attention import Rule, attention, visible
-from ilora_core.model.fast.packing import Prefix, gather_rows, is_fast, logits_at, one_row, pack
+from ilora_core.model.fast.packing import (
+    Prefix,
+    Rule,
+    attention,
+    gather_rows,
+    is_fast,
+    logits_at,
+    one_row,
+    pack,
+    visible,
+)
 from ilora_core.model.inputs import Ids, mixed_precision, upload
 from ilora_core.model.weights import Model, unwrapped
 from ilora_core.run.gradients import group_by_length
@@ -139,3 +149,102 @@ class Cache:
 
 def _aligned(length: int) -> int:
     return -(-length // _ALIGNMENT) * _ALIGNMENT
+
+
+# Decoding under --compile: a step's kernels are recorded once, and replayed in one call.
+#
+# Launching them one by one from Python takes several times as long as a GPU needs to run them.
+
+# Their layers never ask the device for a value, as a mixture of experts does.
+_RECORDABLE = ("llama", "mistral", "qwen2", "qwen3", "granite", "gpt2", "gpt_neox")
+_PLAIN_STEPS = 4  # recording costs about as much, so short answers go without
+
+
+def can_replay(model: Model) -> bool:
+    rope = (getattr(model.config, "rope_parameters", None) or {}).get("rope_type")
+    is_static = model.config.model_type in _RECORDABLE and rope != "dynamic"
+    is_sharded = any(isinstance(module, FSDPModule) for module in model.modules())
+    is_wanted = model.device.type == "cuda" and hasattr(model, "is_compiled")
+    return is_wanted and is_static and not is_sharded
+
+
+class GraphedCache(Cache):
+    """A recording has fixed shapes: one token a row, and all the cache's columns."""
+
+    drafts_a_step = 0
+    _steps = _rows = 0
+
+    def step(self, ids: Tensor, columns: Sequence[range]) -> Tensor:
+        self._steps += 1
+        if self._steps <= _PLAIN_STEPS:
+            return super().step(ids, columns)
+        is_stale = not self._rows or len(ids) <= self._rows // 4  # most of its rows have ended
+        self._rows = len(ids) if is_stale else self._rows
+        places = [(row, own.start, row) for row, own in enumerate(columns)]
+        places += [(row, 0, row) for row in range(len(ids), self._rows)]  # in ended rows' places
+        if is_stale:
+            self._record(ids.clone(), upload(places, ids.device))
+        self._ids[: len(ids)] = ids
+        self._places.copy_(upload(places, ids.device))
+        self._graph.replay()
+        return self._logits[: len(ids)]
+
+    def _record(self, ids: Tensor, places: Tensor) -> None:
+        self._ids, self._places = ids, places
+        self._table = torch.arange(len(ids), device=ids.device)[:, None]
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):  # NCCL has threads
+            self._logits = self._forward(self._ids, self._places, self._table, self.columns)
+
+
+# Prompt-lookup decoding: guess the next tokens from earlier text, and check them in one step.
+
+
+class Drafter:
+    """It keeps an account of the time that its drafts save and cost, and drafts while in credit.
+
+    Time is counted in tokens and not by a clock, so that a run repeats exactly.
+    """
+
+    def __init__(self, prompts: Sequence[Ids], limit: int, most: int, is_cpu: bool) -> None:
+        """An answer has up to `limit` tokens, and a step's drafts have `most` in all."""
+        self.prompts, self.limit, self.most = list(map(_as_text, prompts)), limit, most
+        # Roughly how many more tokens cost as much as a step does, and as a wait for the device.
+        self.step_cost, self.wait_cost = (32, 0) if is_cpu else (256, 64)
+        self.credit = self.step_cost / 2
+
+    def drafts(self, rows: Sequence[int], answers: Sequence[Ids]) -> list[list[int]]:
+        """A guess at how each of these prompts' answers goes on, if checking it may pay."""
+        share, drafts = self.most // len(rows), []
+        if share and self.credit > 0:
+            for i in rows:
+                room = self.limit - len(answers[i]) - 1
+                drafts.append(_draft(self.prompts[i] + _as_text(answers[i]), min(share, room)))
+            if self._gain(drafts, right=sum(map(len, drafts))) > 0:
+                return drafts
+        return [[] for _ in rows]
+
+    def settle(self, drafts: Sequence[Ids], steps: int, right: int) -> None:
+        """Book some steps, in which `right` tokens of the drafts were kept."""
+        # Plain steps earn a little, so that a new trial comes now and then, for 3% of their time.
+        gain = self._gain(drafts, right) if any(drafts) else steps * self.step_cost / 32
+        self.credit = min(self.credit + gain, self.step_cost)
+
+    def _gain(self, drafts: Sequence[Ids], right: int) -> float:
+        """A right token saves its row's share of a step. Each drafted one has to be read."""
+        saved = right * (self.step_cost / len(drafts) + 1)
+        return saved - sum(map(len, drafts)) - self.wait_cost
+
+
+def _as_text(tokens: Ids) -> str:
+    """A character a token, so that Python's string search finds repeats. Soft tokens have none."""
+    return "".join(chr(token) for token in tokens if token >= 0)
+
+
+def _draft(text: str, most: int) -> list[int]:
+    """What followed the last tokens when they came before. A longer match earns a longer draft."""
+    for length in (32, 16, 8, 4, 2) if most else ():
+        start = text.rfind(text[-length:], 0, -1)
+        if start >= 0:
+            return list(map(ord, islice(cycle(text[start + length :]), min(length // 2, most))))
+    return []
