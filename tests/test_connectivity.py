@@ -24,6 +24,7 @@ import eval
 from analysis import connectivity
 from analysis.common import runs
 from data_prep import InputError, answer_count
+from ilora_core.model.learners import Predictor
 
 
 def analyse(out, *argv):
@@ -130,7 +131,7 @@ def test_the_best_point_is_chosen_on_the_eval_files_and_saved(flags, toy_data, t
 
 
 def test_it_resumes_and_overwrites_nothing(trained, tmp_path, monkeypatch):
-    run, mean_loss, calls = trained("seq", *GRADED), connectivity.mean_loss, []
+    run, mean_loss, calls = trained("seq", *GRADED), Predictor.loss, []
 
     def counted(*args):
         calls.append(None)
@@ -138,7 +139,7 @@ def test_it_resumes_and_overwrites_nothing(trained, tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return mean_loss(*args)
 
-    monkeypatch.setattr(connectivity, "mean_loss", counted)
+    monkeypatch.setattr(Predictor, "loss", counted)
     with pytest.raises(KeyboardInterrupt):
         analyse(tmp_path, run, "--points", 2)
     resumed = analyse(tmp_path, run, "--points", 2)

@@ -26,7 +26,7 @@ import eval
 import export
 from analysis import connectivity
 from data_prep import Example, InputError
-from ilora_core.model.loading import check_soft_prompts
+from ilora_core.model.checks import check_soft_prompts
 
 pytestmark = pytest.mark.filterwarnings("error:.*Found (missing|unexpected) adapter keys")
 BATCH = [Example("", "", prompt_ids=(0, 70, 71, 72), answer_ids=(70, 1))]
