@@ -42,7 +42,7 @@ if not find_spec("ilora_core"):
 import data_prep
 import ilora_core.model.tokenizer
 from ilora_core.cli import InputError, bounded, choose, say
-from ilora_core.data.examples import Example, Task, answer_count, draw, system_prompt
+from ilora_core.data.examples import Example, Task, answer_count, draw, latest_system_prompt
 from ilora_core.data.tokens import prompt_examples
 from ilora_core.model import defaults, learners
 from ilora_core.model.adapters import check_repeatable
@@ -83,7 +83,7 @@ from ilora_core.model.pairs import (
     no_pairs,
     save_pairs,
 )
-from ilora_core.model.sampling import own_samples, questions_about, saved_samples
+from ilora_core.model.sampling import in_parts, own_samples, questions_about, saved_samples
 from ilora_core.model.saving import (
     read_learner,
     save_adapter,
@@ -132,11 +132,12 @@ _LORA_HELP = (
 )
 _DTYPE_HELP = (
     "number format of the frozen weights and the forward pass; trained weights stay float32 "
-    "(default: bfloat16 on a GPU, float16 on an older one such as a T4, float32 on a CPU or a Mac)"
+    "(default: bfloat16 on a GPU; float16 on an older one such as a T4, unless the model overflows "
+    "it; otherwise float32)"
 )
 _MICRO_BATCH_HELP = (
-    "most tokens in one forward pass; a larger batch is split, so lower this if memory runs out "
-    "(default: as many as fit)"
+    "most tokens in one forward pass; a larger batch is split, and a pass that runs out of memory "
+    "is halved (default: as many as fit)"
 )
 _TARGETS_HELP = (
     "layers that get a LoRA adapter: their names, all-linear, or query-value for the attention's "
@@ -207,6 +208,8 @@ def model_setup(args: argparse.Namespace) -> Setup:
         args.compile,
         args.gradient_checkpointing,
         trains_all_weights=args.lora_rank == 0,
+        lora_rank=args.lora_rank,
+        lora_targets=tuple(args.lora_targets or ()),
     )
 
 
@@ -214,11 +217,24 @@ def load_tokenizer(args: argparse.Namespace, folder: Path | None = None) -> PreT
     """Load --model's tokenizer, or that of `folder` or --init-adapter if it adds tokens."""
     if args.revision is None:  # pin the commit, so that a resumed run loads the same weights
         choose(vars(args), revision=gather(hub_commit(args.model))[0])
+    is_default = "dtype" not in vars(args).get("given", ["dtype"]) and not _has_begun(args)
+    if (
+        args.dtype == "float16"
+        and is_default
+        and defaults.overflows_float16(args.model, args.revision)
+    ):
+        args.dtype = None
+        choose(vars(args), dtype="float32")
     if args.chat_template is None:
+        defaults.require_room(model_setup(args))  # the choice reads some weights
         is_chat = defaults.is_chat_model(args.model, args.revision, folder or args.init_adapter)
         choose(vars(args), chat_template=is_chat)
     tokenizer = ilora_core.model.tokenizer.load_tokenizer(
-        args.model, args.revision, args.chat_template, folder or args.init_adapter
+        args.model,
+        args.revision,
+        args.chat_template,
+        folder or args.init_adapter,
+        bool(args.thinking),
     )
     if not (args.max_prompt_tokens and args.max_answer_tokens):
         # `data_prep.tokenize` will choose the missing limits so that an example fits this length.
@@ -288,7 +304,7 @@ class Learner(learners.Learner):
 
     def predictor(self, tokenizer: PreTrainedTokenizerBase, args: argparse.Namespace) -> Predictor:
         """Make `predict(examples)`, which yields each example's index and generated answer."""
-        max_tokens = micro_batch_tokens(self.model, args)
+        max_tokens = micro_batch_tokens(self.model, args, for_decoding=True)
         return Predictor(self, tokenizer, args.max_answer_tokens, max_tokens, args.full_text)
 
 
@@ -317,7 +333,7 @@ def own_samples_term(
     @cache
     def samples_of(t: int) -> list[Example]:
         with weights_swapped(theta, start):
-            return samples_by_task(model, tokenizer, [tasks[t]], args)[0]
+            return samples_by_task(model, tokenizer, tasks[: t + 1], args)[t]
 
     def divergence(batch: Sequence[Example]) -> Tensor:
         with torch.no_grad(), weights_swapped(theta, start):
@@ -357,8 +373,8 @@ def samples_by_task(
         limit=limit or 16,
     )
     samples = []
-    for task in tasks:
-        system = system_prompt(task.train)
+    for t in range(len(tasks)):
+        system = latest_system_prompt(tasks[: t + 1])
         kept = prompt_examples(tokenizer, texts, args.chat_template, args.max_prompt_tokens, system)
         name = f"{args.own_samples} {system}" + (f" {limit} {texts}" if texts or limit else "")
         digest = hashlib.sha256(name.encode()).hexdigest()[:6]
@@ -379,13 +395,12 @@ def with_questions(
     """
     extended = []
     for task in tasks:
-        if args.questions and task.train[0].is_text:
+        if args.questions and task.is_text:
             seed, max_tokens = (args.seed, "questions"), micro_batch_tokens(model, args)
-            write = partial(
-                questions_about, model, tokenizer, task.train, args.questions, seed, max_tokens
-            )
             path = Path(args.out, "samples", f"questions-{args.questions}-{task.name}.jsonl")
-            questions = [replace(e, task=task.name) for e in saved_samples(path, write)]
+            write = partial(questions_about, model, tokenizer, args.questions, max_tokens)
+            written = saved_samples(path, partial(in_parts, write, task.train, seed, path))
+            questions = [replace(example, task=task.name) for example in written]
             task = replace(task, train=task.train + questions)
         extended.append(task)
     return extended
@@ -408,11 +423,12 @@ def load_saved_learner(
     return Learner(**vars(read_learner(folder, load, setup.device)))
 
 
-def micro_batch_tokens(model: Model, args: argparse.Namespace) -> int:
+def micro_batch_tokens(model: Model, args: argparse.Namespace, for_decoding: bool = False) -> int:
     """Return the most tokens for one forward pass: --micro-batch-tokens, or else what fits."""
     setup = model_setup(args)
     most = 2048 if setup.device.type == "cpu" else 8192  # larger passes are no faster
-    return args.micro_batch_tokens or token_budget(model, setup, device_memory(setup.device), most)
+    memory = device_memory(setup.device)
+    return args.micro_batch_tokens or token_budget(model, setup, memory, most, for_decoding)
 
 
 def backward_into(grad: Tensor, model: Model, args: argparse.Namespace) -> Backward:

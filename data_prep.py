@@ -13,8 +13,6 @@ hold `test` and `eval` files. docs/data.md describes the formats.
 from __future__ import annotations
 
 import argparse
-import json
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
@@ -25,7 +23,7 @@ if not find_spec("ilora_core"):
     raise SystemExit("error: ilora_core/ is missing; copy it beside this file, or install ilora")
 
 import ilora_core.data.tokens
-from ilora_core.cli import FlagParser, InputError, bounded, choose, run_command, say
+from ilora_core.cli import FlagParser, InputError, bounded, choose, run_command, say, show_json
 from ilora_core.data.check import describe_tasks, shown_texts, shown_tokens
 from ilora_core.data.examples import (
     Example,
@@ -37,6 +35,7 @@ from ilora_core.data.examples import (
     draw,
     draw_balanced,
     draw_fraction,
+    latest_system_prompt,
     replay_count,
     step_count,
     system_prompt,
@@ -47,12 +46,12 @@ from ilora_core.data.examples import (
 from ilora_core.data.tables import json_rows, read_rows, read_text
 from ilora_core.data.tasks import (
     epochs_per_task,
-    fields_of,
+    has_reasoning,
     own_sources,
     usual_batch_size,
     usual_epochs,
 )
-from ilora_core.data.tokens import TokenRules, general_questions
+from ilora_core.data.tokens import TokenRules, as_scored, general_questions
 from ilora_core.datasets import download, streams
 from ilora_core.files import new_folder
 
@@ -81,7 +80,7 @@ REPLAY_HELP = (
 _DATA_HELP = "data files, or a folder with one folder per task"
 _TASKS_HELP = (
     "names of the tasks in --data to use, in order; NAME:METRIC also sets how a task is scored "
-    "(default: all; the tasks of a folder are sorted by name)"
+    "(default: all; the tasks of a folder go by the numbers, months and letters in their names)"
 )
 _QUESTIONS_HELP = (
     "if the data is plain documents: how many questions the model writes about each sentence, to "
@@ -89,7 +88,12 @@ _QUESTIONS_HELP = (
 )
 _EPOCHS_HELP = (
     "passes over each task's data: one number, or one per task, as in 5,3,7 (default: enough to "
-    "see 800 examples, but at most 10; for documents 3 with --questions, else 1; 1 in the demo)"
+    "see 1,600 examples, but at most 20; facts and documents with --questions get more, as in "
+    "docs/methods.md; 1 for plain text and in the demo)"
+)
+_TRAIN_ALL_HELP = (
+    "hold no row of a file out, so that all its facts are learned; its score is then a training "
+    "score (default: only for a file of under 200 rows, if a held-out answer would be in no other)"
 )
 _BATCH_HELP = (
     "examples per step, over all processes (default: 8; 16 if every task has 4,000 examples; 32 if "
@@ -110,6 +114,9 @@ _PROMPT_FIELD_HELP = (
 _CHAT_HELP = (
     "format each prompt as a chat, with the model's own template (default: on for a chat model, "
     "unless there is a --preset)"
+)
+_THINKING_HELP = (
+    "let a model such as Qwen3 think before it answers (default: only if the data has reasoning)"
 )
 _PROMPT_TOKENS_HELP = (
     "longest prompt, in tokens; a longer one loses its middle (default: enough for the longest "
@@ -137,6 +144,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--already-learned", nargs="+", metavar="NAME", help=about)
     _add_reading_flags(add)
     add("--questions", type=bounded(int, 0), metavar="N", help=_QUESTIONS_HELP)
+    about = "replay and score an earlier task's answers, even where a later task has other ones"
+    add("--keep-old-answers", action="store_true", help=about)
     about = "part of the data that is scored; use eval while you tune the settings"
     add("--split", choices=["test", "eval"], default="test", help=about)
     add("--max-train", type=count, help="most training examples per task (default: all)")
@@ -165,10 +174,12 @@ def _add_reading_flags(add: Callable[..., object]) -> None:
     """Add the flags that decide how a file becomes tokens. A run and `check` share them."""
     add_field_flags(add)
     add("--chat-template", action=argparse.BooleanOptionalAction, help=_CHAT_HELP)
+    add("--thinking", action=argparse.BooleanOptionalAction, help=_THINKING_HELP)
     about = "train on all the assistant's turns of a chat, or only on the last one"
     add("--train-turns", choices=["all", "last"], default="all", help=about)
     add("--max-prompt-tokens", type=bounded(int, 2), help=_PROMPT_TOKENS_HELP)
     add("--max-answer-tokens", type=bounded(int, 1), help=_ANSWER_TOKENS_HELP)
+    add("--train-all", action=argparse.BooleanOptionalAction, help=_TRAIN_ALL_HELP)
     about = "random seed for which examples are sampled, and which are held out for scoring"
     add("--data-seed", type=bounded(int, 0), default=0, help=about)
 
@@ -185,6 +196,8 @@ def read_tasks(
 
     read_prompts(vars(args).get("keep_prompts"))  # so that a fault in it shows before the slow work
     tasks = read_stream(vars(args), None if examples is None else own_sources(examples))
+    if args.thinking is None:
+        args.thinking = has_reasoning(tasks)
     choose(vars(args), batch_size=usual_batch_size(tasks))
     epochs = epochs_per_task(args.epochs, len(tasks), len(args.already_learned or []))
     # Where --epochs gives no number, 0 stands until `tokenize` chooses one.
@@ -206,7 +219,10 @@ def read_prompts(path: str | None) -> list[str]:
 
 
 def _with_usual_epochs(tasks: Sequence[Task], args: argparse.Namespace) -> list[Task]:
-    epochs = [task.epochs or usual_epochs(task, bool(args.questions)) for task in tasks]
+    questions = args.questions or 0
+    epochs = [
+        task.epochs or usual_epochs(task, tasks[:t], questions) for t, task in enumerate(tasks)
+    ]
     args.epochs = None
     choose(vars(args), epochs=epochs if len(set(epochs)) > 1 else epochs[0])
     return [replace(task, epochs=count) for task, count in zip(tasks, epochs, strict=True)]
@@ -222,7 +238,7 @@ def tokenize(
 
     `soft_tokens` is how many positions a soft-prompt method needs in front of each prompt.
     """
-    if "questions" in args and any(e.is_text for task in tasks for e in task.train[:1]):
+    if "questions" in args and any(task.is_text for task in tasks):
         choose(vars(args), questions=6 if args.chat_template else 0)
         if args.questions and not args.chat_template:
             raise InputError("--questions needs a chat model with its template; pass --questions 0")
@@ -237,18 +253,26 @@ def tokenize(
         seed=args.data_seed,
         stops_early=not args.max_answer_tokens or "max_answer_tokens" in args.chosen,
     )
+    as_text = tasks
     tasks, prompt_limit, answer_limit = ilora_core.data.tokens.tokenize(tasks, tokenizer, rules)
     choose(vars(args), max_prompt_tokens=prompt_limit, max_answer_tokens=answer_limit)
     if vars(args).get("verdict"):
-        questions = general_questions(tokenizer, rules, system_prompt(tasks[-1].train))
+        questions = general_questions(tokenizer, rules, latest_system_prompt(tasks))
         tasks[-1] = replace(tasks[-1], general_questions=questions)
+        for t, task in enumerate(as_text):
+            if task.train and task.split != "train" and not task.is_text:
+                rows = draw(task.train, min(args.max_test or 30, 30), ("trained",))
+                sample = as_scored(
+                    rows, tokenizer, rules.chat_template, (prompt_limit, answer_limit)
+                )
+                tasks[t] = replace(tasks[t], trained_sample=sample)
     return tasks
 
 
 def require_within_each_task(flag: str, interval: int, tasks: Sequence[Task], size: int) -> None:
     """Refuse an "every N steps" flag if some task has fewer than N batches of this `size`."""
     for task in tasks:
-        if interval > (steps := step_count(task.train, size, task.epochs)):
+        if task.train and interval > (steps := step_count(task.train, size, task.epochs)):
             fix = f"pass {flag} {steps} or less"
             raise InputError(
                 f"{flag} {interval} is more than the {steps} steps of {task.name}; {fix}"
@@ -259,7 +283,7 @@ def warn_if_nothing_to_replay(
     tasks: Sequence[Task], memory_fraction: float | None, memory_size: int | None = None
 ) -> None:
     """Warn if a replay method will have an empty buffer, and so cannot prevent forgetting."""
-    if len(tasks) > 1 and draw_fraction(tasks[0].train, memory_fraction, (), memory_size):
+    if len(tasks) > 1 and draw_fraction(tasks[-1].train, memory_fraction, (), memory_size):
         return
     flag = "--memory-fraction" if memory_size is None else "--memory-size"
     cause = "there is only one task" if len(tasks) == 1 else f"{flag} is 0"
@@ -341,8 +365,10 @@ def _parse_command(argv: Sequence[str] | None) -> argparse.Namespace:
 def _check(args: argparse.Namespace) -> dict[str, dict[str, object]]:
     if args.chat_template and not args.model:
         raise InputError("--chat-template takes the template from a model; pass --model")
+    as_in_a_run: dict[str, object] = {"split": "test", "keep_old_answers": False}
+    as_in_a_run |= dict.fromkeys(["already_learned", "max_train", "max_test", "eval_every"])
     report, tasks = {}, []
-    for task, facts in describe_tasks(args.data, args.tasks, fields_of(vars(args)), args.data_seed):
+    for task, facts in describe_tasks(vars(args) | as_in_a_run):
         report[task.name] = facts | {"examples": [*map(shown_texts, task.train[: args.show])]}
         tasks.append(task)
     if args.model:
@@ -352,7 +378,8 @@ def _check(args: argparse.Namespace) -> dict[str, dict[str, object]]:
         args.chosen = []
         if args.chat_template is None:
             args.chat_template = is_chat_model(args.model, None)
-        tokenizer = load_tokenizer(args.model, None, args.chat_template)
+        thinking = has_reasoning(tasks) if args.thinking is None else args.thinking
+        tokenizer = load_tokenizer(args.model, None, args.chat_template, None, thinking)
         tokenizer.model_max_length = context_length(args.model, None)
         for task in tokenize(tasks, tokenizer, args):
             shown = [shown_texts(e) | shown_tokens(e, tokenizer) for e in task.train[: args.show]]
@@ -376,8 +403,7 @@ def _build_stream(args: argparse.Namespace) -> dict[str, streams.Splits]:
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parse_command(argv)
     if args.command == "check":
-        readable = "utf" in (sys.stdout.encoding or "utf-8").lower()
-        print(json.dumps(_check(args), indent=2, ensure_ascii=not readable))
+        show_json(_check(args))
         return
     with new_folder(args.out):
         if args.command == "download":

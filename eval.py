@@ -27,14 +27,14 @@ if not find_spec("ilora_core"):
 
 import data_prep
 import ilora_core.cli
-from ilora_core.cli import FlagParser, Flags, InputError, bounded, say, show
-from ilora_core.data.examples import Example, Task, draw, system_prompt
+from ilora_core.cli import FlagParser, Flags, InputError, bounded, say, show_json
+from ilora_core.data.examples import Example, Task, draw, latest_system_prompt
 from ilora_core.data.tables import Row, as_written, read_matrix, read_records, text_field
 from ilora_core.data.tasks import LOSS_WINDOWS
 from ilora_core.run import folder as run_folder
 from ilora_core.run import records
 from ilora_core.run.base_model import require_same_base
-from ilora_core.run.config import read_config
+from ilora_core.run.config import read_config, require_base_model
 from ilora_core.run.folder import Run, begin, finish_with, last_learner, save_learner, track
 from ilora_core.run.migration import FORMAT, refuse_retired_flags
 from ilora_core.run.processes import gather, launch, progress, rank, start_processes, world_size
@@ -43,8 +43,6 @@ from ilora_core.run.report import (
     Results,
     Scores,
     print_results,
-    read_log,
-    verdict,
     write_pictures,
 )
 from ilora_core.run.settings import PRESETS, continual_settings
@@ -57,6 +55,7 @@ from ilora_core.run.storage import (
     write_text,
 )
 from ilora_core.run.stream import tasks_to_score
+from ilora_core.run.verdict import verdict
 from ilora_core.scoring import questions
 from ilora_core.scoring.answers import METRIC_NAMES, complete_answer
 from ilora_core.scoring.metrics import score
@@ -124,6 +123,7 @@ def stored_flags(folder: Path, given: Flags) -> argparse.Namespace:
     here = {"device": None, "shard": False, "compile": False}  # the machine may differ now
     given = {name: value for name, value in given.items() if value is not None}
     args = argparse.Namespace(**stored | here | given, given=list(given))
+    require_base_model(folder, stored, given)
     trained_on = stored["model"], stored["revision"], stored["digests"]["model"]
     require_same_base(str(folder), args.model, *trained_on)
     if args.model != stored["model"]:
@@ -225,13 +225,25 @@ def _measure_loss(run: Run, stage: int, task: Task, predict: Predictor) -> None:
         write_json(records.loss_path(run.folder, stage, task), {"loss": predict.loss(examples)})
 
 
+def _as_lines(rows: Iterable[Row]) -> str:
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
 def score_stage(run: Run, stage: int, tasks: Sequence[Task], predict: Predictor) -> None:
     """Score every task, once `stage` tasks are learned. A resumed run keeps its stored scores."""
     is_in_turn = run._task in [task.name for task in tasks]  # False if all are trained at once
-    if tasks[-1].general_questions and (stage in (0, len(tasks)) or not is_in_turn):
-        _ask_general_questions(run, "after" if stage else "before", tasks[-1], predict)
+    start = run.config["inherited_tasks"]
+    if tasks[-1].general_questions and (stage in (0, start, len(tasks)) or not is_in_turn):
+        when = {start: "start", 0: "before"}.get(stage, "after")
+        _ask_general_questions(run, when, tasks[-1], predict)
+    if stage > start:  # for the verdict, on whether what was just trained on is learned
+        for task in tasks[stage - 1 : stage] if is_in_turn else tasks:
+            if task.trained_sample and not records.row_scores(run.folder, "trained", task):
+                rows = predict_task(replace(task, test=task.trained_sample), predict)
+                write_text(records.predictions_path(run.folder, "trained", task), _as_lines(rows))
     if run.config["skip_untrained"] and (not stage or is_in_turn):
         tasks = tasks[:stage]
+    tasks = [task for task in tasks if task.test]  # later tasks may have corrected all its rows
     for task in tasks:
         _measure_loss(run, stage, task, predict)
         if task.metric == "loss" or records.stored_score(run.folder, stage, task) is not None:
@@ -240,8 +252,7 @@ def score_stage(run: Run, stage: int, tasks: Sequence[Task], predict: Predictor)
         if is_already_learned(run):  # no step was taken, so the weights are those of the start
             text = broadcast_file(records.predictions_path(run.folder, 0, task)).decode()
         if not text:
-            rows = predict_task(task, predict)
-            text = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+            text = _as_lines(predict_task(task, predict))
         write_text(records.predictions_path(run.folder, stage, task), text)
     if tasks := [task for task in tasks if task.metric != "loss"]:
         scores = {task.name: records.stored_score(run.folder, stage, task) for task in tasks}
@@ -278,11 +289,12 @@ def finish(
     run.results |= _measures(run.results)
     if buffer is not None:
         run.results["buffer"] = buffer
-    if system := system_prompt(tasks[-1].train):
+    if system := latest_system_prompt(tasks):
         run.results["system"] = system
-    before, after = (records.stored_general_answers(folder, when) for when in ("before", "after"))
-    if before and after:
-        run.results |= verdict(run.settings, run.results, read_log(folder), before, after)
+    if records.stored_general_answers(folder, "after"):
+        run.results |= verdict(
+            folder, run.settings, run.config["inherited_tasks"], tasks, run.results
+        )
     if rank() == 0:
         write_pictures(folder, run.results)
     write_json(folder / "results.json", run.results)  # last, as it marks the run as finished
@@ -294,6 +306,7 @@ def finish(
 
 def _measures(results: dict[str, Any]) -> dict[str, Scores]:
     unscored = {j for j, metric in enumerate(results["metrics"]) if metric == "loss"}
+    unscored |= {j for j, score in enumerate(results["R"][-1]) if score is None}
     return summarize(results["R"], results["zero_shot"], unscored)
 
 
@@ -389,7 +402,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         output = _score_predictions(args.path, args.metric)
     else:
         output = _score_run(args.path, vars(args))
-    show(json.dumps(output, indent=2, ensure_ascii=False))
+    show_json(output)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ steps from your data to the exported model.
 import argparse
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -26,13 +27,15 @@ import data_prep
 import eval
 from data_prep import Example, InputError, bounded
 from ilora_core.cli import show
-from ilora_core.data.template import encode
+from ilora_core.data.template import PLAIN_TEMPLATE, encode, start_tokens
 from ilora_core.files import new_folder
 from ilora_core.model import plain
-from ilora_core.model.saving import base_folder, copy_side_files, save_model, unused_weights
+from ilora_core.model.loading import load_outline
+from ilora_core.model.memory import free_main_memory
+from ilora_core.model.saving import base_folder, copy_base_files, save_model, unused_weights
 from ilora_core.model.tokenizer import load_tokenizer
 from ilora_core.model.weights import end_tokens, unwrapped
-from ilora_core.run.base_model import run_of
+from ilora_core.run.base_model import original_of, run_of
 from ilora_core.run.card import write_card
 from ilora_core.run.config import read_finished
 from ilora_core.run.processes import rank
@@ -41,6 +44,7 @@ from ilora_core.run.storage import write_atomically
 # How far the export's predictions may be from the adapter's: a KL divergence, in nats per token.
 _TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 _PROBE = Example("Name three colours, and say which you like best.", "Red, green and blue. Blue.")
+_BYTES_A_WEIGHT = 10  # at the peak: the model in float32, its files, and the copy that is checked
 _CPU = torch.device("cpu")
 
 
@@ -68,10 +72,15 @@ def _read_source(given: argparse.Namespace) -> tuple[argparse.Namespace, Path]:
         model = given.model or settings.get("base_model_name_or_path")
         if not model:
             raise InputError(f"{given.run} does not name its base model; pass --model")
+        if not given.model and Path(str(model)).is_absolute() and not Path(str(model)).exists():
+            raise InputError(f"its base model is no longer at {model}; pass its place as --model")
+        if not given.model and not Path(str(model)).exists() and original_of(str(model)) != model:
+            model, settings["revision"] = original_of(str(model)), None
+            data_prep.say(f"The adapter names a quantised copy of {model}, which is merged into")
         flags = {"model": model, "dtype": given.dtype or "float32"}
         flags["revision"] = None if given.model else settings.get("revision")
         flags["chat_template"] = (path / "chat_template.jinja").is_file()
-        return argparse.Namespace(**flags, quantize=None), path
+        return argparse.Namespace(**flags, quantize=None, thinking=True), path
     run = read_finished(given.run)
     if not run.learners:
         raise InputError(
@@ -105,8 +114,8 @@ def _probes(run: Path, tokenizer: PreTrainedTokenizerBase, chat_template: bool) 
     """Pick the examples that check the export: a general one, and one each from up to 3 tasks."""
     examples = [_PROBE]
     for path in sorted(run.glob("predictions/1-*.jsonl"))[:3]:
-        _, row = next(iter(data_prep.read_rows(path, ["prompt", "answer"])))
-        examples.append(Example(row["prompt"], row["answer"]))
+        for _, row in islice(data_prep.read_rows(path, ["prompt", "answer"]), 1):
+            examples.append(Example(row["prompt"], row["answer"]))
     prompts = causal_lm.prompt_examples(tokenizer, [e.prompt for e in examples], chat_template, 64)
     answers = encode(tokenizer, [example.answer for example in examples])
     return [
@@ -172,18 +181,26 @@ def _save_like_the_base(
 ) -> None:
     """Write the weights, and copy the base model's other files, edited only where needed."""
     original = load_tokenizer(args.model, args.revision, chat_template=False)
-    is_same = original.get_vocab() == tokenizer.get_vocab()
-    is_same &= original.chat_template == tokenizer.chat_template
-    if tokenizer.eos_token_id not in end_tokens(model, original.eos_token_id):
-        # Answers were trained to end with a token at which the base model would not stop.
-        is_same = False
-        model.config.get_text_config().eos_token_id = tokenizer.eos_token_id
-    own = model.generation_config.eos_token_id
-    if tokenizer.eos_token_id not in (own if isinstance(own, list) else [own]):
-        model.generation_config.eos_token_id = end_tokens(model, tokenizer.eos_token_id)
+    end, own = tokenizer.eos_token_id, model.generation_config.eos_token_id
+    if end in end_tokens(model, original.eos_token_id):
+        tokenizer.eos_token = original.eos_token
+    else:  # answers were trained to end with a token at which the base model would not stop
+        model.config.get_text_config().eos_token_id = end
+    if end not in (own if isinstance(own, list) else [own]):
+        model.generation_config.eos_token_id = end_tokens(model, end)
     weights = model.state_dict() | unused_weights(model, args.model, args.revision)
     save_model(model, folder, weights)
-    copy_side_files(base_folder(args.model, args.revision), folder, None if is_same else tokenizer)
+    copy_base_files(base_folder(args.model, args.revision), folder, model, tokenizer)
+
+
+def _require_memory(args: argparse.Namespace) -> None:
+    needed = _BYTES_A_WEIGHT * load_outline(args.model, args.revision, "float32").num_parameters()
+    if needed > (free := free_main_memory()):
+        sizes = (
+            f"about {needed / 2**30:.1f} GiB of main memory, and {free / 2**30:.1f} GiB are free"
+        )
+        fix = "export on a larger machine, or serve the adapter with its base model"
+        raise InputError(f"merging into {args.model} takes {sizes}; {fix}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -192,8 +209,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     _require_mergeable(learner)
     if rank() > 0:
         return
-    tokenizer = load_tokenizer(args.model, args.revision, args.chat_template, learner)
+    tokenizer = load_tokenizer(
+        args.model, args.revision, args.chat_template, learner, args.thinking
+    )
     probes = _probes(given.run, tokenizer, args.chat_template)
+    _require_memory(args)
+    if run_of(learner) and not args.chat_template and not tokenizer.is_encoder_decoder:
+        # A server puts each prompt into some chat template, so give it one that changes nothing.
+        start = "{{ bos_token }}" if start_tokens(tokenizer) else ""
+        tokenizer.chat_template = start + PLAIN_TEMPLATE
 
     def write_and_check(folder: Path) -> None:
         data_prep.say(f"Merging {learner} into {args.model}")
@@ -214,4 +238,4 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    eval.launch(main, "--out is as it was", "merging takes 4 bytes of main memory for each weight")
+    eval.launch(main, "--out is as it was", "close other programs, or use a larger machine")

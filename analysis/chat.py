@@ -52,7 +52,7 @@ def _read_source(given: argparse.Namespace) -> tuple[argparse.Namespace, Path | 
         [run] = runs.read_runs([folder])
         learner = run.learners[-1] if run.learners else None
         return runs.flags_of(run, given, **limits), learner, run.results.get("system", "")
-    own = {"model": given.source, "device": given.device}
+    own = {"model": given.source, "device": given.device, "thinking": True}  # as its template says
     own["dtype"] = default_dtype(device(given.device))
     args = argparse.Namespace(**runs.default_flags() | limits | own)
     return args, None, system_prompt_in(folder)

@@ -35,7 +35,8 @@ from analysis.common import runs, style
 from analysis.common.runs import Weights
 from data_prep import InputError, Task, bounded, say
 from ilora_core.cli import loading
-from ilora_core.data.tasks import sample_rows, without_scored
+from ilora_core.data.overlap import without_scored
+from ilora_core.data.tasks import sample_rows
 from ilora_core.model.plain import adapter_settings
 from ilora_core.run.config import Finished
 from ilora_core.run.report import drawable

@@ -28,6 +28,7 @@ from analysis.common.plain_learner import PlainLearner
 from analysis.common.texts import read_texts, text_windows
 from data_prep import Example, InputError, Task, bounded, say
 from ilora_core.cli import table_lines
+from ilora_core.data.examples import latest_system_prompt
 from ilora_core.model import plain
 from ilora_core.model.tokenizer import load_config
 from ilora_core.run.base_model import model_digest
@@ -265,7 +266,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args, run = _read_source(given)
     tasks, texts = _read_tasks(given, args, run), read_texts(given.text)
     if given.system is None:
-        given.system = data_prep.system_prompt(tasks[-1].train) if tasks else ""
+        given.system = latest_system_prompt(tasks)
         given.system = run.results.get("system", given.system) if run else given.system
     output = _open_output(given, args, run, tasks, texts)
     if not output.results:

@@ -125,7 +125,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
         eval.save_learner(run, t + 1, task.name, partial(causal_lm.save_adapter, model))
         eval.score_stage(run, t + 1, tasks, predict)
 
-        if t + 1 < len(tasks):
+        if t + 1 < len(tasks) and task.train:  # a later file may have corrected all its rows
             sample = draw(task.train, args.fisher_examples, (args.seed, "fisher", t))
             consolidate(importance, anchor, fisher_diagonal(model, grad, sample), theta)
 

@@ -106,7 +106,9 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             eval.end_step(run, loss=loss, tokens=token_count(examples), grad_norm=grad_norm, lr=lr)
 
         # The router's weights are W = (G + λI)⁻¹·C. The new task adds to G, and gives C a column.
-        gram, column = feature_sums(model, task.train, max_tokens)
+        gram, column = torch.zeros(width, width), torch.zeros(width, 1)
+        if task.train:  # a later file may have corrected all its rows
+            gram, column = feature_sums(model, task.train, max_tokens)
         state["G"] = G = state["G"] + gram
         state["C"] = C = torch.cat([state["C"], column], dim=1)
         W = torch.linalg.solve(G + args.ridge * torch.eye(width), C)

@@ -53,6 +53,8 @@ def most_surprising(
     model: causal_lm.Model, examples: Sequence[Example], count: int, max_tokens: int, balanced: bool
 ) -> torch.Tensor:
     """Return the indices of the `count` examples of highest mean loss, in the file's order."""
+    if not count:
+        return torch.zeros(0, dtype=torch.long)
     surprise = causal_lm.map_examples(model, _mean_losses, examples, max_tokens, "surprise")
     ranked = torch.stack(surprise).argsort(descending=True, stable=True)
     if balanced:  # the most surprising example of each answer, then the second, and so on
@@ -108,7 +110,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             rows, kept = seen.train, state[f"kept {seen.name}"].tolist()
             count = len(draw_fraction(rows, args.memory_fraction, (), args.memory_size))  # as er.py
             is_corrected = state[f"rows {seen.name}"] != len(rows) or max([0, *kept]) >= len(rows)
-            if count and (not kept or is_corrected):
+            if not kept or is_corrected:
                 picked = most_surprising(model, rows, count, max_tokens, args.balanced_memory)
                 state[f"kept {seen.name}"] = picked
                 state[f"rows {seen.name}"].fill_(len(rows))

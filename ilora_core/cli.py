@@ -1,6 +1,8 @@
 """What every command shares: its flag parser, its --help, and how it prints results and errors."""
 
 import argparse
+import io
+import json
 import math
 import os
 import re
@@ -140,6 +142,11 @@ def show(*lines: str) -> None:
         print(*lines, sep="\n", flush=True)
 
 
+def show_json(value: object) -> None:
+    is_unicode = "utf" in (sys.stdout.encoding or "utf-8").lower()
+    show(json.dumps(value, indent=2, ensure_ascii=not is_unicode))
+
+
 _MODEL_FIX = "give a model's folder or Hugging Face name (a gated one needs `hf auth login`)"
 
 
@@ -193,6 +200,8 @@ def run_command(main: Callable[[], object], afterwards: str) -> None:
 
     `afterwards` tells the user what a stopped command has left behind, as in "nothing was written".
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file or pipe on Windows lacks many letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         main()
     except KeyboardInterrupt:

@@ -1,6 +1,7 @@
 """Atomic writes, so that no file is left half written, and locks on folders."""
 
 import atexit
+import errno
 import os
 import shutil
 import sys
@@ -12,6 +13,7 @@ from ilora_core.cli import InputError
 
 _UMASK = os.umask(0o022)  # the only way to read it is to set it
 os.umask(_UMASK)
+_INNER_DRAFT = ".partial"
 
 
 @contextmanager
@@ -22,12 +24,12 @@ def new_folder(out: Path) -> Iterator[None]:
         out.mkdir(parents=True, exist_ok=True)
         lock(out)
     try:
-        if not out.is_dir() or any(out.iterdir()):
+        if not out.is_dir() or any(path.name != _INNER_DRAFT for path in out.iterdir()):
             raise InputError(f"--out {out} is not an empty folder; choose a new one")
         yield
     finally:
         unlock(out)
-        if is_new and not any(out.iterdir()):
+        if is_new and out.is_dir() and not any(out.iterdir()):
             out.rmdir()
 
 
@@ -35,22 +37,50 @@ def new_folder(out: Path) -> Iterator[None]:
 def draft_of(path: Path) -> Iterator[Path]:
     """A place to make a file or a folder, which becomes `path` only if nothing goes wrong."""
     path = path.resolve()
-    draft = path.with_name(f".{path.name}.partial")
+    # A folder is replaced in one step, unless it is a volume of its own or a shell stands in it.
+    must_stay = path.is_dir() and (
+        os.path.ismount(path) or path == Path.cwd() or not os.access(path.parent, os.W_OK)
+    )
+    draft = path / _INNER_DRAFT if must_stay else path.with_name(f".{path.name}.partial")
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove(draft)
     try:
         yield draft
         for file in filter(Path.is_file, [draft, *draft.rglob("*")]):
-            file.chmod(0o666 & ~_UMASK)  # safetensors lets only the owner read its files
-            with file.open("rb+") as handle:
-                os.fsync(handle.fileno())
-        if draft.is_dir() and path.is_dir() and not any(path.iterdir()):
-            for entry in draft.iterdir():  # a shell may stand in the empty folder, so it stays
-                shutil.move(entry, path)
+            _settle(file)
+        if must_stay:  # without its config.json, no program takes a part of a model for the whole
+            if list(path.iterdir()) != [draft]:
+                raise FileExistsError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), str(path))
+            for entry in sorted(draft.iterdir(), key=lambda entry: entry.name == "config.json"):
+                entry.rename(path / entry.name)
         else:
+            if draft.is_dir() and path.is_dir():
+                path.rmdir()  # it is empty, and Windows replaces no folder
             draft.replace(path)
     finally:
         _remove(draft)
+
+
+def _settle(file: Path) -> None:
+    """Give a file the usual permissions, and wait until it is on the disk."""
+    with suppress(OSError):  # a mounted bucket has no permissions
+        file.chmod(0o666 & ~_UMASK)  # safetensors lets only the owner read its files
+    try:
+        with file.open("rb+") as handle:
+            os.fsync(handle.fileno())
+    except OSError as error:  # and it may not open a written file again
+        if error.errno not in (errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.ENOSYS):
+            raise
+
+
+def copy(source: Path, target: Path) -> None:
+    """Copy a file or a folder without its permissions, which not every file system can set."""
+    if not source.is_dir():
+        shutil.copyfile(source, target)
+        return
+    target.mkdir()
+    for entry in source.iterdir():
+        copy(entry, target / entry.name)
 
 
 def _remove(path: Path) -> None:

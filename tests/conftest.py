@@ -10,7 +10,7 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    # Only `pytest -m gpu` sees a GPU: the other tests' equalities are those of float32 on a CPU.
+    # Only `pytest -m gpu` sees a GPU, a Mac's too: the others' equalities are those of a CPU.
     if "gpu" not in config.getoption("markexpr").split("not")[0]:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from more

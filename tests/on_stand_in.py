@@ -1,8 +1,10 @@
 """python on_stand_in.py PLAN.json REPORT.json: the stand-in's half of test_accelerator.py."""
 
+import gc
 import json
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
 
 import stand_in
@@ -13,6 +15,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 import causal_lm
 from analysis.common import peers, workloads
+from ilora_core.model import decoding, learners, sampling
 
 
 def counted(work):
@@ -64,6 +67,33 @@ def count_work(task):
     }
 
 
+def with_less_memory(argv):
+    """Run ilora.py, and again with a third of the memory that its passes took."""
+    memory, refusals = stand_in.memory, {}
+    decoding._NOISE_WINDOWS = 2**10  # the usual table of noise outweighs a tiny model's passes
+    gc.collect()
+    memory.peak = before = memory.used
+    script("ilora").main([*argv, "--device", "gpu:0"])
+    gc.collect()
+    memory.cap = memory.used + (memory.peak - before) / 3
+    for name, module in {
+        "add_gradient": causal_lm,
+        "sample": sampling,
+        "generate": learners,
+    }.items():
+        setattr(module, name, partial(counting_refusals, getattr(module, name), name, refusals))
+    script("ilora").main([*argv[:-1], f"{argv[-1]}-capped", "--device", "gpu:0"])
+    return refusals
+
+
+def counting_refusals(function, name, refusals, *args, **options):
+    before = stand_in.memory.refusals
+    result = function(*args, **options)
+    result = list(result) if name == "generate" else result
+    refusals[name] = refusals.get(name, 0) + stand_in.memory.refusals - before
+    return result
+
+
 if __name__ == "__main__":
     stand_in.install()
     plan, report = json.loads(Path(sys.argv[1]).read_text()), {}
@@ -74,4 +104,5 @@ if __name__ == "__main__":
             report[label] = counted(lambda: script(name).main([*argv, "--device", "gpu:0"]))  # noqa: B023
         except Exception:
             report[label] = {"error": traceback.format_exc()}
+    report["chat"] = with_less_memory(plan["chat"])
     Path(sys.argv[2]).write_text(json.dumps(report))

@@ -3,11 +3,14 @@
 Every ATen operator with a CPU kernel is registered for torch's spare backend (PrivateUse1). A call
 is refused if it mixes host and device tensors as CUDA would refuse it, and counted in `counts`.
 It is no tensor subclass, so `.data = view`, Parameters, hooks and inference mode work as on CUDA.
-It cannot show CUDA's own kernels, rounding, memory, streams or NCCL. It uses private torch calls,
-and cannot be undone within a process: run it in a subprocess.
+Past `memory.cap` bytes of live tensors it runs out of memory, with no allocator's overhead.
+It cannot show CUDA's own kernels, rounding, streams or NCCL.
+It uses private torch calls, and cannot be undone within a process: run it in a subprocess.
 """
 
+import math
 import sys
+import weakref
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
@@ -43,6 +46,24 @@ _setup_privateuseone_for_python_backend("gpu", _Module())
 DEVICE = torch.device("gpu", 0)
 
 
+class _Memory:
+    cap, used, peak, refusals = math.inf, 0, 0, 0
+
+    def take(self, storage):
+        if self.used + storage.nbytes() > self.cap:
+            self.refusals += 1
+            raise torch.OutOfMemoryError("the stand-in is out of memory")
+        self.used += storage.nbytes()
+        self.peak = max(self.peak, self.used)
+        weakref.finalize(storage, self._give_back, storage.nbytes())
+
+    def _give_back(self, size):
+        self.used -= size
+
+
+memory = _Memory()
+
+
 def _is_here(x):
     return isinstance(x, Tensor) and x.device.type == "gpu"
 
@@ -66,6 +87,7 @@ def _placed(y, known, x=None):
         make = torch._C._construct_storage_from_data_pointer
         storage = make(bytes_.data_ptr(), DEVICE, bytes_.nbytes())
         storage.host = bytes_
+        memory.take(bytes_)
     x = torch._C._acc.create_empty_tensor((0,), y.dtype) if x is None else x
     place = aten.set_.source_Storage_storage_offset
     place.redispatch(_CPU_KEY, x, storage, y.storage_offset(), y.shape, y.stride())
@@ -194,6 +216,8 @@ def install():
     load = PreTrainedModel.from_pretrained.__func__
 
     def load_then_move(cls, *args, device_map=None, **options):
+        if isinstance(device_map, dict):  # a chat model's head alone, which stays on the host
+            return load(cls, *args, device_map=device_map, **options)
         loaded = load(cls, *args, **options)
         (loaded[0] if isinstance(loaded, tuple) else loaded).to(device_map or "cpu")
         return loaded

@@ -4,7 +4,17 @@ import json
 
 import pytest
 import torch
-from support import MLM_SCRIPTS, ROOT, SCRIPTS, predictions, results, run_script
+from support import (
+    MLM_SCRIPTS,
+    ROOT,
+    SCRIPTS,
+    file_bytes,
+    predictions,
+    results,
+    run_script,
+    write_rows,
+)
+from test_defaults import chat_model
 
 TASKS = ["FOMC", "ScienceQA"]
 SMALL = ("--tasks", "copy:edit", "count:edit", "--max-train", 6, "--max-test", 2)
@@ -28,7 +38,12 @@ def on_stand_in(flags, mlm_flags, tmp_path_factory):
     runs["float16"] = [*runs["ilora"], "--dtype", "float16"]
     runs["prefix"] = [*runs["ilora"], "--micro-batch-tokens", 20]
     runs = {label: [*map(str, argv), "--out", str(folder / label)] for label, argv in runs.items()}
-    (folder / "plan.json").write_text(json.dumps({"tasks": TASKS, "runs": runs}))
+    rows = [{"prompt": f"{n} " * 20, "answer": "abcd"[n % 4]} for n in range(24)]
+    chat = ["--model", chat_model(folder / "model"), "--data", write_rows(folder / "a.jsonl", rows)]
+    chat += ["--train-all", "--epochs", 2, "--batch-size", 24, "--own-samples", 32, "--no-verdict"]
+    chat += ["--sample-tokens", 3, "--max-answer-tokens", 3, "--dtype", "float32"]
+    chat = [*map(str, chat), "--out", str(folder / "chat")]
+    (folder / "plan.json").write_text(json.dumps({"tasks": TASKS, "runs": runs, "chat": chat}))
     files = folder / "plan.json", folder / "report.json"
     done = run_script(ROOT / "tests/on_stand_in.py", *files)
     assert done.returncode == 0, done.stderr
@@ -57,6 +72,16 @@ def test_a_bert_script_runs_there_and_gives_the_cpus_losses(on_stand_in, trained
     assert counts["operations"] > 100
     on_cpu = trained(name, *LESS.get(name, ()))
     assert results(folder)["after"] == pytest.approx(results(on_cpu)["after"], rel=1e-3)
+
+
+def test_a_chat_model_that_runs_out_of_memory_halves_its_passes_and_ends_the_same(on_stand_in):
+    refusals, roomy = on_stand_in("chat")
+    capped = roomy.with_name("chat-capped")
+    assert refusals["generate"] and refusals["add_gradient"]
+    assert not refusals["sample"]  # it starts from the size that scoring has found to fit
+    assert predictions(capped) == predictions(roomy)
+    assert file_bytes(capped, "samples/*") == file_bytes(roomy, "samples/*")
+    torch.testing.assert_close(state(capped)["theta"], state(roomy)["theta"], **CLOSE)
 
 
 def test_float16_takes_flash_attention_and_learns_as_float32_does(on_stand_in):

@@ -186,7 +186,7 @@ def test_the_advice_for_an_unclear_row_works(tmp_path, row, answer):
 
 def test_one_file_is_one_task_with_a_tenth_held_out(tmp_path):
     path = write_rows(tmp_path / "v1.2.jsonl", toy_rows("copy", 40))
-    (task,) = tasks(path, "--tasks", "v1.2:edit")
+    (task,) = tasks(path, "--tasks", "v1.2:edit", "--no-train-all")
     assert (task.name, task.metric, len(task.train), len(task.test)) == ("v1.2", "edit", 36, 4)
 
 

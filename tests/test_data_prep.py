@@ -292,10 +292,10 @@ def test_shards_are_joined_and_an_unreadable_test_file_is_not_passed_over(tmp_pa
 def test_a_held_out_test_split_is_seeded_announced_and_unseen_by_tuning(tmp_path, capsys):
     write_rows(tmp_path / "t/train.jsonl", toy_rows("copy", 100))
     final, again, other, tuning = (
-        data_prep.read_tasks(parse("--data", tmp_path, *flags))[0]
+        data_prep.read_tasks(parse("--no-train-all", "--data", tmp_path, *flags))[0]
         for flags in ([], ["--seed", 1], ["--data-seed", 1], ["--split", "eval"])
     )
-    assert "no test file, so 10 of its 100 prompts are held out" in capsys.readouterr().err
+    assert "no test file, so 10 of its 100 rows are held out" in capsys.readouterr().err
     assert final.test == again.test != other.test
     assert set(final.train) == {*tuning.train, *tuning.test} and len(final.train) == 90
 
@@ -309,6 +309,7 @@ def test_check_counts_what_is_there(tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["t"] == {
         "counts": {"train": 4, "test": 1, "eval": 1},
         "test_is_held_out": False,
+        "training_score": False,
         "metric": "choice",
         "prompt_characters": {"min": 1, "median": 2, "max": 9},
         "answer_characters": {"min": 1, "median": 1, "max": 1},

@@ -13,6 +13,7 @@ from transformers import AutoTokenizer, LlamaTokenizer
 import data_prep
 from data_prep import Example, Task
 from ilora_core.data.fields import read_examples
+from ilora_core.data.template import without_thinking
 from ilora_core.data.tokens import encode_prompts
 
 ASK = "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
@@ -304,6 +305,8 @@ def test_control_tokens_in_a_chat_stay_text_and_are_named(tokenized, capsys):
 @pytest.mark.parametrize("template", [None, TEMPLATES["thinks"]], ids=["plain text", "template"])
 def test_a_text_alone_gets_the_prompt_that_a_run_gives_it(tokenized, template):
     tokenizer = templated(template)
+    if template:  # as it is loaded for data with no reasoning
+        tokenizer.chat_template = without_thinking(tokenizer)
     (example,) = tokenized({"prompt": "Tea?", "answer": "Yes."}, tokenizer).train
     prompts = encode_prompts(tokenizer, ["Tea?"], bool(template))
     assert prompts == [list(example.prompt_ids)]

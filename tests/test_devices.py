@@ -50,6 +50,8 @@ def test_a_device_that_is_not_there_is_named(two_cards, name):
 def test_a_mac_uses_its_gpu_for_one_process(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     monkeypatch.setattr(torch.mps, "is_available", lambda: True)
+    assert device().type == "cpu"  # the tests hide every GPU
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     assert device().type == "mps" and default_dtype(device()) == "float32"
     monkeypatch.setattr(processes, "world_size", lambda: 2)
     assert device().type == "cpu"

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,7 +27,7 @@ import data_prep
 import eval
 import export
 from analysis import compare
-from data_prep import Example, InputError
+from data_prep import InputError
 from ilora_core.data.documents import WINDOW_BYTES, sentences, windows
 from ilora_core.model import sampling
 from ilora_core.scoring.metrics import contains
@@ -53,7 +54,8 @@ def train(name, out, *words):
 def trained_texts(model, data):
     [task] = tokenized_tasks("--model", model, "--data", data)
     assert {example.prompt_ids for example in task.train} == {(0,)}
-    return [make_tokenizer().decode(example.answer_ids) for example in task.train]
+    assert {example.answer_ids[-1] for example in task.train} == {1}  # the end token
+    return [make_tokenizer().decode(example.answer_ids[:-1]) for example in task.train]
 
 
 def test_a_folder_is_one_task_with_loss_on_every_token_and_each_title(tiny_model, docs):
@@ -87,7 +89,7 @@ def test_a_window_beyond_the_models_context_goes_on_in_another(tmp_path):
         + ["--no-verdict", "--out", str(tmp_path / "run")]
     )
     [step] = read_lines(tmp_path / "run/log.jsonl")
-    assert step["tokens"] == 4 + 5 * 380 + 3 + 2  # a byte is a token, and each part has a start
+    assert step["tokens"] == 4 + 5 * 380 + 3 + 3  # a token a byte, two starts and an end
 
 
 def test_check_shows_the_windows(docs, capsys):
@@ -101,7 +103,7 @@ def test_check_shows_the_windows(docs, capsys):
 
 @torch.no_grad()
 def stock_text_loss(model, texts):
-    rows = [torch.tensor([make_tokenizer().encode(text)]) for text in texts]
+    rows = [torch.tensor([make_tokenizer().encode(f"{text}</s>")]) for text in texts]
     total = sum(model(input_ids=ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in rows)
     return total / sum(ids.numel() - 1 for ids in rows)
 
@@ -173,7 +175,7 @@ def test_the_models_questions_are_trained_on_and_the_users_are_only_scored(
     expected = tokenizer.apply_chat_template(chats)["input_ids"]
     assert [row["prompt_ids"] + row["answer_ids"] for row in rows] == expected
     text_tokens = sum(map(len, tokenizer([OWL, f"red fox\n\n{FOX}"])["input_ids"]))
-    assert read_lines(run / "log.jsonl")[0]["tokens"] == text_tokens + sum(map(len, expected))
+    assert read_lines(run / "log.jsonl")[0]["tokens"] == text_tokens + 2 + sum(map(len, expected))
     assert found["metrics"] == ["contains"] and None not in found["zero_shot"] + found["R"][0]
     train("seq", tmp_path / "default", *words)
     assert config(tmp_path / "default")["questions"] > 0
@@ -183,12 +185,117 @@ def test_sentences_leave_out_headings_and_code():
     text = "# A heading that is quite long\nJ. R. Tolkien wrote it\nin 1937. "
     text += "It sold well, e.g. in Oslo.\n\n- the first item of a list\n- the second item of it\n"
     text += "```\nprint('a line of code here')\n```"
-    assert sentences(Example("", text)) == [
+    text += "\nAsk Dr. Okafor at St. Anne's [desk](a.b). Type this:\n\n    code to type\n\n"
+    text += "| a table | with some | cells in it |\n\n"
+    text += "An underlined heading\n---\nIt is shut on Sundays."
+    assert [
+        sentence for _, sentence in sentences(f"---\ntitle: A few more words\n---\n{text}")
+    ] == [
         "J. R. Tolkien wrote it in 1937.",
         "It sold well, e.g. in Oslo.",
         "the first item of a list",
         "the second item of it",
+        "Ask Dr. Okafor at St. Anne's desk.",
+        "It is shut on Sundays.",
     ]
+
+
+def test_sentences_stay_whole_and_code_stays_out_across_windows():
+    code, long = "\n\n".join(["print('a line of code')"] * 120), "The " + "very " * 500 + "end."
+    found = windows("t", f"It starts here.\n\n```python\n{code}\n```\n\n{long} It stops here.", "")
+    assert [s for w in found for s in w.sentences] == ["It starts here.", long, "It stops here."]
+    assert [window.ends_text for window in found] == [False] * (len(found) - 1) + [True]
+
+
+def pages(folder, capsys):
+    data_prep.main(["check", "--data", str(folder), "--show", "99"])
+    printed = capsys.readouterr()
+    [task] = json.loads(printed.out).values()
+    return sorted(example["answer"].split()[-1] for example in task["examples"]), printed.err
+
+
+def write_pages(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        rows = name.endswith(".jsonl")
+        (folder / name).write_text(json.dumps(QUESTIONS[0]) if rows else f"The text of {name}")
+
+
+@pytest.mark.parametrize(
+    ("read", "unread"),
+    [
+        ("README.md", ""),
+        ("README.md a/README.md", "package.json"),
+        ("a.md", "questions.jsonl"),
+        ("dev.md install.md test.md train.md", ""),
+        ("guide/a.md index.md", "guide/test.jsonl config/dev.json"),
+        ("a.Rmd b.adoc c.markdown d.rst", "NOTES e.pptx f.ipynb .hidden.md"),
+    ],
+)
+def test_every_file_is_read_or_named(tmp_path, capsys, read, unread):
+    write_pages(tmp_path, *read.split(), *unread.split(), *([] if unread else ["test.jsonl"]))
+    found, remarks = pages(tmp_path, capsys)
+    assert found == read.split() and all(name in remarks for name in unread.split())
+
+
+def test_a_mix_of_data_and_notes_is_refused(tmp_path, capsys):
+    write_pages(tmp_path, "march.jsonl", "notes.txt", "todo.md")
+    with pytest.raises(InputError, match="both data, as march.jsonl, and documents"):
+        pages(tmp_path, capsys)
+
+
+def test_links_are_followed_and_runs_and_packages_left_out(
+    tiny_model, tmp_path, monkeypatch, capsys
+):
+    write_pages(tmp_path, "site/a.md", "other/b.md", "site/node_modules/x/c.md", "site/env/d.txt")
+    (tmp_path / "site/env/pyvenv.cfg").touch()
+    (tmp_path / "site/linked").symlink_to(tmp_path / "other")
+    (tmp_path / "other/circle").symlink_to(tmp_path / "site")
+    monkeypatch.chdir(tmp_path / "site")
+    first = train("seq", Path("runs/docs"), "--model", tiny_model, "--data", ".")
+    export.main(["runs/docs", "--out", "model"])
+    assert train("seq", Path("runs/docs"), "--model", tiny_model, "--data", ".") == first
+    capsys.readouterr()
+    found, remarks = pages(".", capsys)
+    assert found == ["other/b.md", "site/a.md"] and "env, model, node_modules, runs" in remarks
+
+
+def test_questions_that_are_written_survive_an_interruption(docs, tmp_path, monkeypatch):
+    model, calls = chat_model(tmp_path / "model"), []
+    rest = AutoTokenizer.from_pretrained(model).encode(" is it about?", add_special_tokens=False)
+
+    def sample(_, starts, *__):
+        calls.append(len(starts))
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return [rest] * len(starts)
+
+    monkeypatch.setattr(sampling, "sample", sample)
+    monkeypatch.setattr(sampling, "_SENTENCES_A_PART", 1)
+    words = [tmp_path / "run", "--model", model, "--data", docs, "--questions", 1]
+    with pytest.raises(KeyboardInterrupt):
+        train("seq", *words)
+    train("seq", *words)
+    [path] = (tmp_path / "run/samples").iterdir()
+    assert len(read_lines(path)) == 3 and len(calls) == 4
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n",
+        "<s>[INST] Hi [/INST]",
+        "<bos><start_of_turn>user\nHi<end_of_turn>\n<start_of_turn>model\n",
+        "<|begin_of_text|><|start_header_id|>user<|end_header_id|>Hi<|start_header_id|>assistant",
+        "<|user|>\nHi<|end|>\n<|assistant|>\n",
+    ],
+)
+def test_rows_from_a_chat_template_are_refused_but_may_be_quoted(text, tmp_path):
+    for row in ({"prompt": text, "answer": "Hello"}, {"text": f"{text}Hello"}):
+        with pytest.raises(InputError, match="already been put through a chat template"):
+            data_prep.main(["check", "--data", str(write_rows(tmp_path / "a.jsonl", [row]))])
+    row = {"prompt": f"What does {text} mean?", "answer": "A turn."}
+    data_prep.main(["check", "--data", str(write_rows(tmp_path / "a.jsonl", [row]))])
 
 
 @pytest.mark.parametrize(

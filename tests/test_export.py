@@ -1,4 +1,6 @@
+import errno
 import json
+import os
 import shutil
 
 import pytest
@@ -23,6 +25,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokeni
 import export
 from data_prep import InputError
 from ilora_core.files import new_folder
+from ilora_core.model.defaults import is_chat_model
 
 IDS = torch.tensor([[0, 70, 71, 72, 40, 41]])
 TEMPLATE = (
@@ -102,16 +105,19 @@ def test_the_bases_other_files_are_kept_and_no_second_copy_of_its_weights(
     base = shutil.copytree(tiny_model, tmp_path / "base")
     settings = {"temperature": 0.6, "repetition_penalty": 1.1, "eos_token_id": [5, 1]}
     (base / "generation_config.json").write_text(json.dumps(settings))  # save_pretrained refuses it
+    config = json.loads((base / "config.json").read_bytes())  # as Transformers 4 writes it
+    del config["rope_parameters"], config["dtype"]
+    config |= {"rope_theta": 1e5, "torch_dtype": "float32"}
+    (base / "config.json").write_text(json.dumps(config))
     kept = ["preprocessor_config.json", "processor_config.json", "LICENSE", "tokenizer.model"]
     for name in [*kept, "model.onnx", "consolidated.pth"]:
         (base / name).write_text(json.dumps({"of": name}))
     exported(trained("seq", "--model", base, "--tasks", "copy", *rank), tmp_path / "out")
     old, new = file_bytes(base), file_bytes(tmp_path / "out")
     assert old.keys() - new.keys() == {"model.onnx", "consolidated.pth"}
-    assert all(
-        old[name] == new[name] for name in [*kept, "tokenizer.json", "tokenizer_config.json"]
-    )
-    assert json.loads(new["generation_config.json"]).items() >= settings.items()
+    same = [*kept, "tokenizer.json", "tokenizer_config.json", "generation_config.json"]
+    assert all(old[name] == new[name] for name in same)
+    assert json.loads(old["config.json"]) == json.loads(new["config.json"])
 
 
 @pytest.mark.parametrize("has_tokenizer", [True, False])
@@ -252,3 +258,55 @@ def test_a_failed_export_says_what_is_left_and_speaks_of_no_checkpoint(trained, 
     (tmp_path / "file").touch()
     done = run_script(ROOT / "export.py", trained("seq"), "--out", tmp_path / "file/model")
     assert done.returncode == 1 and done.stderr.endswith("; --out is as it was\n")
+
+
+def test_a_model_tuned_on_plain_prompts_gets_them_through_any_chat_server(trained, flags, tmp_path):
+    base, tokenizer = make_model("llama", tmp_path / "base", "abcd12345"), make_tokenizer()
+    tokenizer.chat_template = TEMPLATE.replace("<end>", "</s>")
+    tokenizer.save_pretrained(base)
+    exported(trained("seq", "--model", base, "--no-chat-template"), tmp_path / "out")
+    served = AutoTokenizer.from_pretrained(tmp_path / "out")
+    turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "a b"}]
+    for chat, plain in ((turns[1:], "a b"), (turns, "system: Be brief.\nuser: a b\nassistant:")):
+        ids = served.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        assert ids == tokenizer.encode(plain)
+    assert "plain prompts" in (tmp_path / "out/README.md").read_text("utf-8")
+    assert not is_chat_model(str(tmp_path / "out"), None)
+
+
+def test_an_adapter_of_a_4_bit_copy_merges_into_the_model_itself(tiny_model, tmp_path):
+    base = shutil.copytree(tiny_model, tmp_path / "Wren-1B")
+    model = get_peft_model(
+        AutoModelForCausalLM.from_pretrained(base), LoraConfig(init_lora_weights=False)
+    )
+    model.active_peft_config.base_model_name_or_path = "lab/Wren-1B-unsloth-bnb-4bit"
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    merged = exported(tmp_path / "adapter", tmp_path / "out", "--model", base)
+    torch.testing.assert_close(merged(IDS).logits, model(IDS).logits, rtol=0, atol=1e-4)
+    with pytest.raises(InputError, match="is not the base model"):
+        exported(tmp_path / "adapter", tmp_path / "other", "--model", tiny_model)
+
+
+def test_too_little_memory_is_told_before_anything_is_written(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "free_main_memory", lambda: 1000)
+    with pytest.raises(InputError, match="GiB of main memory"):
+        exported(trained("seq"), tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("is_volume", [False, True])
+def test_out_is_whole_or_empty_after_a_full_disk(trained, tmp_path, monkeypatch, is_volume):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    out, run = tmp_path / "out", trained("seq")
+    out.mkdir()
+    monkeypatch.setattr(os.path, "ismount", lambda path: is_volume and path == out)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space left"):
+        patch.setattr(os, "fsync", full)
+        exported(run, out)
+    assert list(tmp_path.rglob("*")) == [out]
+    leftover = out / ".partial" if is_volume else tmp_path / ".out.partial"  # as after a kill
+    leftover.mkdir()
+    exported(run, out)
+    assert not leftover.exists()

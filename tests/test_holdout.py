@@ -16,7 +16,7 @@ from data_prep import InputError
 
 
 def read(*paths):
-    return data_prep.read_tasks(parse("--data", *paths))
+    return data_prep.read_tasks(parse("--no-train-all", "--data", *paths))
 
 
 def prompts(examples):
@@ -69,7 +69,7 @@ def test_a_later_file_that_repeats_earlier_rows_leaks_none_and_keeps_new_answers
         first, second = read(march, write_rows(tmp_path / "april.jsonl", rows))
         assert not prompts(first.train + second.train) & prompts(first.test + second.test)
     changed = write_rows(tmp_path / "april.jsonl", [row | {"answer": "new"} for row in rows])
-    second = read(march, changed)[1]
+    second = read(march, changed, "--keep-old-answers")[1]
     assert len(second.train) + len(second.test) == 90
 
 

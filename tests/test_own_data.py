@@ -26,7 +26,6 @@ import export
 from analysis import chat
 from data_prep import Example, Task, batch_at, draw, draw_fraction
 from ilora_core.data.tasks import usual_batch_size, usual_epochs
-from ilora_core.run.report import verdict
 from ilora_core.scoring.questions import INSTRUCTIONS, QUESTIONS, is_followed
 
 SYSTEM = "Be brief."
@@ -49,11 +48,37 @@ def march(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("rows", "epochs", "batch_size"), [(50, 10, 8), (150, 6, 8), (5000, 1, 16), (50_000, 1, 32)]
+    ("rows", "epochs", "batch_size"), [(50, 20, 8), (150, 11, 8), (5000, 1, 16), (50_000, 1, 32)]
 )
 def test_passes_and_batches_follow_the_amount_of_data(rows, epochs, batch_size):
     task = Task("t", "exact", [Example("p", "a")] * rows, [], {})
     assert (usual_epochs(task), usual_batch_size([task])) == (epochs, batch_size)
+
+
+def task_of(rows, answers=1, **fields):
+    return Task(
+        "t", "exact", [Example("p", f"{n % answers}") for n in range(rows)], [], {}, **fields
+    )
+
+
+def test_a_short_second_file_takes_about_the_steps_of_a_longer_first_one():
+    first, second = task_of(150), task_of(60)
+    examples = 150 * usual_epochs(first), (60 + 150) * usual_epochs(second, [first])
+    assert examples == (1650, 2100)
+    assert usual_epochs(second, [first] * 50) == usual_epochs(second) / 2
+
+
+@pytest.mark.parametrize(
+    ("rows", "answers", "epochs"), [(120, 120, 25), (150, 15, 11), (400, 400, 20), (9000, 9000, 1)]
+)
+def test_a_file_of_facts_shows_each_answer_25_times_within_a_limit(rows, answers, epochs):
+    assert usual_epochs(task_of(rows, answers, split="train")) == epochs
+
+
+@pytest.mark.parametrize(("windows", "questions", "epochs"), [(12, 0, 1), (12, 6, 10), (100, 6, 3)])
+def test_the_passes_over_documents_count_their_questions(windows, questions, epochs):
+    window = Example("", "text", is_text=True, sentences=("One sentence.",) * 5)
+    assert usual_epochs(Task("t", "loss", [window] * windows, [], {}), (), questions) == epochs
 
 
 @pytest.mark.parametrize(
@@ -153,38 +178,6 @@ def test_a_run_and_its_export_chat_as_transformers_would(march, tmp_path, monkey
         monkeypatch.setattr("sys.stdin", io.StringIO("hello\nand then?\n\nhello\n"))
         chat.main([str(source), "--answer-tokens", "9"])
         assert capsys.readouterr().out == f"{first}\n\n{second}\n\n{first}\n\n"
-
-
-def judged(old_score=90, right_after=48, losses=(0.1,) * 10, right_before=50, flags=None):
-    table = {"tasks": ["a", "b"], "metrics": ["exact"] * 2, "training_scores": []}
-    table |= {"zero_shot": [5, 10], "R": [[90, 10], [old_score, 80]]}
-    flags = {"replay_share": None, "kl_weight": 3, "own_samples": 128} if flags is None else flags
-    log = [{"task": "b", "loss": loss} for loss in losses]
-    before, after = ([n < right for n in range(60)] for right in (right_before, right_after))
-    found = verdict(flags, table, log, before, after)
-    return " ".join(found["verdict"]), found["lost_much"]
-
-
-def test_the_verdict_says_what_was_learned_and_kept():
-    text, lost_much = judged(old_score=81)
-    assert "a keeps 90%" in text and "from 10 to 80" in text and "48 of 60" in text
-    assert not lost_much and "--" not in text
-
-
-@pytest.mark.parametrize(
-    ("case", "advice", "is_lost"),
-    [
-        ({"old_score": 45}, "--replay-share 0.5", True),
-        ({"right_after": 20}, "--kl-weight 9", True),
-        ({"right_after": 20, "flags": {"kl_weight": 3, "own_samples": 0}}, "--own-samples", True),
-        ({"right_after": 20, "flags": {}}, "ilora.py", True),
-        ({"losses": range(10, 0, -1)}, "more --epochs", False),
-        ({"right_before": 3, "right_after": 0}, "cannot show", False),
-    ],
-)
-def test_the_verdict_names_the_flag_that_helps(case, advice, is_lost):
-    text, lost_much = judged(**case)
-    assert advice in text and lost_much == is_lost
 
 
 def test_a_run_that_lost_much_offers_no_export(march, tmp_path, capsys):

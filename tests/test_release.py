@@ -88,6 +88,8 @@ def test_the_comparison_of_arguments_tells_a_break_from_an_addition(today, is_fi
 @pytest.mark.parametrize("name", DOCUMENTED["names"])
 def test_every_documented_name_takes_its_released_arguments(name):
     value, released = pkgutil.resolve_name(name), DOCUMENTED["names"][name]
+    if name == "eval.launch":  # the default of this argument is a message, which may be reworded
+        released = [re.sub("^less_memory=.*", "less_memory", word) for word in released]
     assert released is None or takes_every_released_call(released, interface.arguments(value))
 
 
@@ -168,6 +170,14 @@ def command(recorded, out, is_upgraded=True):
 OLD_DEFAULTS = ["--epochs", "1", "--lora-targets", "query-value"]
 
 
+def old_epochs(recorded):
+    """The --epochs that 0.3.0 chose for a run, which today's rule would raise."""
+    config = json.loads((recorded / "config.json").read_bytes())
+    if "epochs" not in config.get("chosen", []):
+        return []
+    return ["--epochs", re.sub(r"[][ ]", "", str(config["epochs"]))]
+
+
 @pytest.fixture(autouse=True)
 def _released_samples(request, monkeypatch):
     """A model now writes other samples, so `self_replay` is compared on those that it wrote."""
@@ -192,7 +202,7 @@ def assert_close(ours, theirs):
         assert ours == theirs
 
 
-LABELS = ("format", "method")
+LABELS = ("format", "method", "verdict", "lost_much")  # a verdict is now worded otherwise
 
 
 def assert_same_run(ours, theirs):
@@ -250,6 +260,7 @@ def test_the_command_of_a_finished_run_reports_it_and_changes_nothing(stored, ca
 def test_a_finished_run_continues_as_it_did_in_the_release(stored, case, tmp_path):
     name, _ = command(stored / case, tmp_path)
     earlier = ["--continue-from", str(shutil.copytree(finished(stored / case), tmp_path / "old"))]
+    earlier += old_epochs(stored / case)
     script(name).main([*earlier, "--tasks", "reverse:edit", "--out", str(tmp_path / "run")])
     assert_same_run(tmp_path / "run", stored / case)
 
@@ -298,7 +309,7 @@ def test_an_old_run_gets_its_rows_and_no_later_file_leaks_into_them(stored, case
     (run / "config.json").write_text(json.dumps(config | {"data": data}))
     rows = read_lines(shutil.copy(old / path.name, path))
     again = write_rows(tmp_path / "again.jsonl", rows[::-1] + toy_rows("count", 20))
-    more = ["--continue-from", str(run), "--data", str(again)]
+    more = ["--continue-from", str(run), "--data", str(again), "--no-train-all"]
     script("ilora").main([*more, "--out", str(tmp_path / "more")])
     scored, trained = (
         {row for task in (file, "again") for row in stored_rows(tmp_path / "more", task, part)}
@@ -376,14 +387,16 @@ def test_stored_runs_compare_as_they_did(stored, release, tmp_path):
 def test_a_stored_run_and_a_new_one_are_two_seeds_of_one_row(stored, release, tmp_path):
     old = stored / release / "finished/two-learners"
     name, argv = command(old, tmp_path / "new")
-    script(name).main([*(OLD_DEFAULTS if release != "eebeda4" else []), *argv, "--seed", "1"])
+    script(name).main(
+        [*(old_epochs(old) if release == "eebeda4" else OLD_DEFAULTS), *argv, "--seed", "1"]
+    )
     runs = [str(old), str(tmp_path / "new")]
     compare.main([*runs, "--out", str(tmp_path / "tables")])
     assert json.loads((tmp_path / "tables/compare.json").read_bytes())["runs"] == {"ilora": runs}
 
 
 # These runs rest on defaults, which a later version may choose otherwise.
-ON_DEFAULTS = ("chats", "no-template", "workbook", "bert-photos", "patience")
+ON_DEFAULTS = ("chats", "no-template", "workbook", "bert-photos", "patience", "documents")
 
 
 COPIED = [c for c in FINISHED if c.startswith("bab7cce/") and not c.endswith(ON_DEFAULTS)]
@@ -395,5 +408,6 @@ def test_a_copy_of_a_released_script_gives_its_run_on_todays_shared_code(stored,
     name, argv = command(stored / case, tmp_path, is_upgraded=False)
     release = case.split("/")[0]
     argv = [*OLD_DEFAULTS, *argv] if name in SCRIPTS and release == "bab7cce" else argv
+    argv += old_epochs(stored / case) if name in SCRIPTS and release == "eebeda4" else []
     runpy.run_path(str(stored / release / "scripts" / f"{name}.py"))["main"](argv)
     assert_same_run(tmp_path, stored / case)

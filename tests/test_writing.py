@@ -14,7 +14,13 @@ def test_a_write_that_fails_leaves_the_old_file_and_no_draft(tmp_path):
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
 
 
-def test_an_empty_folder_is_filled_in_place_and_a_full_one_is_never_replaced(tmp_path):
+@pytest.mark.parametrize("is_current", [True, False])
+def test_an_empty_folder_is_filled_and_a_full_one_is_never_replaced(
+    tmp_path, monkeypatch, is_current
+):
+    if is_current:
+        monkeypatch.chdir(tmp_path)
+
     def fill(name):
         with draft_of(tmp_path) as draft:
             draft.mkdir()
@@ -24,7 +30,8 @@ def test_an_empty_folder_is_filled_in_place_and_a_full_one_is_never_replaced(tmp
     fill("first")
     with pytest.raises(OSError):
         fill("second")
-    assert tmp_path.stat().st_ino == inode and [p.name for p in tmp_path.iterdir()] == ["first"]
+    assert [p.name for p in tmp_path.iterdir()] == ["first"]
+    assert not is_current or tmp_path.stat().st_ino == inode  # a shell stands in it
 
 
 def test_a_table_is_aligned_and_its_text_stays_text():

@@ -28,7 +28,7 @@ def flags(tiny_model, toy_data):
     return [
         *("--model", str(tiny_model), "--data", str(toy_data)),
         *("--batch-size", "5", "--max-answer-tokens", "6", "--lora-rank", "2"),
-        *("--epochs", "1", "--lora-targets", "query-value", "--no-verdict"),
+        *("--epochs", "1", "--lora-targets", "query-value", "--no-verdict", "--no-train-all"),
     ]
 
 

@@ -33,7 +33,7 @@ _Value = TypeVar("_Value")
 # The flags that decide which examples a run meets, beside its tasks and their files.
 DATA_FLAGS = [
     "split", "data_seed", "max_train", "max_test", "max_prompt_tokens", "max_answer_tokens",
-    "already_learned",
+    "already_learned", "keep_old_answers",
 ]  # fmt: skip
 RESUMES = "the same command goes on from what it has measured"
 _MOVABLE = ["model", "data", "device", "dtype", "micro_batch_tokens"]
@@ -107,7 +107,7 @@ def read_runs(folders: Sequence[Path], unlabelled: Set[str] = frozenset()) -> li
             raise InputError(f"{folder} is given twice; name each run once")
         finished.flags["lora_targets"] = finished.flags["lora_targets"] or ["query-value"]
         runs.append(finished)
-    ignored = FREE_FLAGS | unlabelled | {"versions", "digests", "revision"}
+    ignored = FREE_FLAGS | unlabelled | {"versions", "digests", "revision", "thinking"}
     if not any(run.flags.get("has_chats") for run in runs):
         ignored |= {"train_turns"}  # it changes nothing then, and its default has changed
     for run in runs:
@@ -170,6 +170,8 @@ def require_same_data(runs: Sequence[Finished], any_order: bool = False) -> None
     if "loss" in runs[0].results["metrics"]:
         fix = "put a test.jsonl with questions beside its documents, and train again"
         raise InputError(f"a task of {runs[0].folder} has a loss and no score; {fix}")
+    if None in runs[0].results["R"][-1]:
+        raise InputError(f"a task of {runs[0].folder} has no scored row left; give other runs")
     first = data_of(runs[0])
     for run in runs[1:]:
         for name, value in data_of(run).items():

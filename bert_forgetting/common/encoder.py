@@ -20,7 +20,7 @@ from bert_forgetting.common import packing
 from bert_forgetting.common.packing import Model, Tokens
 from ilora_core.cli import FlagParser, Flags, InputError, bounded, choose, loading, say
 from ilora_core.model.inputs import upload
-from ilora_core.model.loading import no_unasked_downloads
+from ilora_core.model.loading import no_unasked_downloads, show_only_download_bars
 from ilora_core.run.base_model import hub_commit
 from ilora_core.run.processes import default_dtype, device, gather, rank
 from ilora_core.run.settings import resolve
@@ -108,7 +108,7 @@ def load_tokenizer(args: argparse.Namespace, max_tokens: int | None = None) -> T
 
 def load_model(args: argparse.Namespace, with_vocabulary_head: bool = True) -> Model:
     """Load the model in float32 with dropout off, and with its adapters if it has any."""
-    transformers.logging.disable_progress_bar()
+    show_only_download_bars()
     base = _base_folder(args.model)
     auto_class = AutoModelForMaskedLM if with_vocabulary_head else AutoModel
     adapters = Path(base).parent / "adapters.safetensors"

@@ -1,64 +1,62 @@
 """`python data_prep.py check`: what a run would read from --data."""
 
+import contextlib
+import io
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from statistics import median
 from typing import TYPE_CHECKING
 
+from ilora_core.cli import Flags
 from ilora_core.data.documents import with_title
 from ilora_core.data.examples import Example, Task
-from ilora_core.data.layouts import Fields
-from ilora_core.data.splits import Splits, read_splits, split_files, task_sources
+from ilora_core.data.overlap import untrained
+from ilora_core.data.splits import Splits, read_splits, task_sources
 from ilora_core.data.tasks import (
-    Sampling,
     check_answers,
     chosen_tasks,
-    document_task,
-    training_rows,
-    with_test,
+    fields_of,
+    read_tasks,
 )
-from ilora_core.scoring.answers import infer_metric
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
-def describe_tasks(
-    data: Sequence[str], specs: Sequence[str] | None, fields: Fields, seed: int
-) -> Iterator[tuple[Task, dict[str, object]]]:
+def describe_tasks(flags: Flags) -> Iterator[tuple[Task, dict[str, object]]]:
     """Each task as a run reads it, before any sampling, with its counts and lengths."""
-    sources = task_sources(data)
-    metrics = chosen_tasks(specs, [], list(sources), " ".join(data))
-    for name, splits in read_splits(sources, metrics, {"test", "eval"}, fields).items():
+    sources = task_sources(flags["data"])
+    metrics = chosen_tasks(flags["tasks"], [], list(sources), " ".join(flags["data"]))
+    with contextlib.redirect_stderr(io.StringIO()):  # `read_tasks` says the same again
+        files = read_splits(sources, metrics, {"test", "eval"}, fields_of(flags))
+    for task in read_tasks(dict(sources), flags):
+        splits = files[task.name]
         if "copy of test" in splits:
             splits["eval"] = splits.pop("copy of test")
-        if splits["train"][0].is_text:
-            task = document_task(name, metrics[name], splits, Sampling(seed=seed))
+        if task.is_text:
             counts = {split: len(examples) for split, examples in splits.items()}
             lengths = _lengths([window.answer for window in task.train])
             yield task, {"counts": counts, "metric": task.metric, "window_characters": lengths}
             continue
-        splits = with_test(splits, seed)
-        metric = metrics[name] or infer_metric([example.answer for example in splits["train"]])
-        check_answers(name, metric, splits["test"] + splits.get("eval", []))
-        train, split = training_rows(name, splits["train"], splits["test"], "test")
-        task = Task(name, metric, train, splits["test"], {}, split=split)
-        yield task, _describe(splits, metric, not split_files(sources[name], "test"))
+        check_answers(task.name, task.metric, splits.get("eval", []))
+        facts = {"test_is_held_out": "test" not in splits and task.split != "train"}
+        facts["training_score"] = task.split == "train"
+        if "test" not in splits:
+            splits |= {"train": task.train, "test": task.test}
+        yield task, _describe(splits, task.metric) | facts
 
 
-def _describe(splits: Splits, metric: str, is_held_out: bool) -> dict[str, object]:
+def _describe(splits: Splits, metric: str) -> dict[str, object]:
     splits = {name: splits[name] for name in ("train", "test", "eval") if name in splits}
-    trained = {example.prompt for example in splits["train"]}
     examples = splits["train"] + splits["test"]
     return {
         "counts": {name: len(rows) for name, rows in splits.items()},
-        "test_is_held_out": is_held_out,
         "metric": metric,
         "prompt_characters": _lengths([example.prompt for example in examples]),
         "answer_characters": _lengths([example.answer for example in examples]),
         "repeats": {name: len(rows) - len(set(rows)) for name, rows in splits.items()},
         "overlap_with_train": {
-            name: sum(example.prompt in trained for example in rows)
+            name: len(rows) - len(untrained(rows, splits["train"]))
             for name, rows in splits.items()
             if name != "train"
         },

@@ -37,6 +37,8 @@ class Example:
     answer_limit: int | None = None  # of tokens to decode, where that is below the run's limit
     chat: str = ""  # the whole chat as JSON, where it has more than `turns` can hold, such as tools
     is_text: bool = False  # a window of a document: `prompt` is its title, and all tokens have loss
+    sentences: tuple[str, ...] = ()  # those of prose that start in a window, each of them whole
+    ends_text: bool = False  # the last window of its document
 
     @property
     def ids(self) -> tuple[int, ...]:
@@ -64,6 +66,8 @@ class Task:
     validation: list[Example] = field(default_factory=list)  # for --eval-every; never test data
     split: str = "test"  # or "eval"; or "train", if the scored rows are trained on too
     general_questions: list[Example] = field(default_factory=list)  # for a run's verdict
+    trained_sample: list[Example] = field(default_factory=list)  # likewise
+    retired: list[Example] = field(default_factory=list)  # rows that a later task has taken over
     # The whole test and eval splits, for scoring more or other rows after the run.
     held_out: dict[str, list[Example]] = field(default_factory=dict)
     # The file or folder that it was read from, and a digest of that and of how it was read.
@@ -72,6 +76,11 @@ class Task:
     own_metric: Callable[[str, str], float] | None = None  # see `with_metric`
     # The task before a script changed it. A run stores this, and a resumed script changes it again.
     as_read: "Task | None" = field(default=None, repr=False, compare=False)
+
+    @property
+    def is_text(self) -> bool:
+        """Whether it trains on documents, and not on prompts with answers."""
+        return bool(self.train) and self.train[0].is_text
 
 
 def with_metric(task: Task, metric: Callable[[str, str], float]) -> Task:
@@ -84,6 +93,11 @@ def system_prompt(examples: Sequence[Example]) -> str:
     openings = [example.turns[0] if example.turns else ("user", "") for example in examples]
     counts = Counter(text for role, text in openings if role == "system")
     return counts.most_common(1)[0][0] if counts.total() > len(examples) / 2 else ""
+
+
+def latest_system_prompt(tasks: Sequence[Task]) -> str:
+    """A task with no system prompt leaves that of an earlier task in force."""
+    return next(filter(None, (system_prompt(task.train) for task in reversed(tasks))), "")
 
 
 def draw(items: Sequence[_Item], count: int, seed: Seed) -> list[_Item]:
@@ -99,7 +113,7 @@ def draw_fraction(
     With neither it is a tenth, but no fewer than 200, since a tenth of a small task is too little
     to keep that task by.
     """
-    return draw(items, _kept_count(len(items), fraction, size), seed)
+    return draw(items, kept_count(len(items), fraction, size), seed)
 
 
 def draw_balanced(
@@ -111,10 +125,10 @@ def draw_balanced(
         by_answer.setdefault(example.answer.strip(), []).append(example)
     ranked = [pair for group in by_answer.values() for pair in enumerate(group)]
     ranked.sort(key=lambda pair: pair[0])
-    return [example for _, example in ranked[: _kept_count(len(examples), fraction, size)]]
+    return [example for _, example in ranked[: kept_count(len(examples), fraction, size)]]
 
 
-def _kept_count(count: int, fraction: float | None, size: int | None) -> int:
+def kept_count(count: int, fraction: float | None = None, size: int | None = None) -> int:
     if size is not None:
         return size
     if fraction is None:

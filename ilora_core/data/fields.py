@@ -270,6 +270,7 @@ class Remarks:
     """What reading passed over, gathered so that it is said once. The dicts are ordered sets."""
 
     unused: dict[str, None] = field(default_factory=dict)
+    other_answers: dict[str, None] = field(default_factory=dict)  # unused, and not for the prompt
     unused_in_turns: dict[str, None] = field(default_factory=dict)
     rows: Counter[str] = field(default_factory=Counter)  # counts, by what is said of them
     added: set[str] = field(default_factory=set)  # the +NAME fields that some row has
@@ -281,6 +282,8 @@ class Remarks:
             names = [*fields.prompt, *(f"+{name}" for name in (*fields.added, *self.unused))]
             fix = f"to put them in the prompt, pass --prompt-field {shlex.join(names)}"
             lines.append(f"fields not used: {', '.join(self.unused)}; {fix}")
+        if names := [name for name in self.other_answers if name not in self.unused]:
+            lines.append(f"fields not used, as they seem to hold the answer: {', '.join(names)}")
         if self.unused_in_turns:
             names = list(self.unused_in_turns)
             lines.append(f"fields of turns not used: {', '.join(names)}; move them into 'content'")
@@ -402,7 +405,10 @@ def _read_row(row: Row, place: str, task: str, fields: Fields, remarks: Remarks)
         if not text.strip():
             raise EmptyField(f"{place}: {name!r} is empty; fill it in or remove the row")
     text_field({used[0]: example.prompt + example.answer}, used[0], place)  # for text within JSON
-    is_bad = _note_other_fields(row, used, remarks) or chat.messages[-1].get("weight") == 0
+    is_bad = (
+        _note_other_fields(row, used, example.answer, remarks)
+        or chat.messages[-1].get("weight") == 0
+    )
     options = [] if references or example.chat else parts.options
     number = numbered(example.answer, options, parts.option_columns, place) if options else None
     if number and number.number == -1 and not number.is_written:
@@ -410,7 +416,7 @@ def _read_row(row: Row, place: str, task: str, fields: Fields, remarks: Remarks)
     return _Read(place, example, used, is_bad, not answer, bool(options), number)
 
 
-def _note_other_fields(row: Row, used: list[str], remarks: Remarks) -> bool:
+def _note_other_fields(row: Row, used: list[str], answer: str, remarks: Remarks) -> bool:
     """Note the row's unused text fields, and return whether one marks its answer as bad."""
     is_bad = False
     for name, value in row.items():
@@ -419,7 +425,8 @@ def _note_other_fields(row: Row, used: list[str], remarks: Remarks) -> bool:
         if name in layouts.MARK_FIELDS and layouts.truth(value) is not None:
             is_bad |= not layouts.truth(value)
         elif name not in remarks.unused and has_text(value):
-            remarks.unused[name] = None
+            is_answer = layouts.is_other_answer(name, value, used[-1], answer)
+            (remarks.other_answers if is_answer else remarks.unused)[name] = None
     return is_bad
 
 

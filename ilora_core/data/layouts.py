@@ -1,6 +1,7 @@
 """The layouts that data sets come in: where a file keeps its rows, and what each field is for."""
 
 import ast
+import html
 import itertools
 import json
 import os
@@ -279,6 +280,16 @@ def is_aside(name: str) -> bool:
     return not name or words[-1] in _ASIDES or words[0] in ("rejected", "label", "unnamed")
 
 
+def is_other_answer(name: str, value: object, answer_field: str, answer: str) -> bool:
+    """Whether a field holds the answer over again, as `answer_html` does. A prompt must lack it."""
+    words = set(re.split(r"[\W_]+", name))
+    is_of_answer = not words.isdisjoint({"answer", "answers", answer_field} - {"target", "label"})
+    asks_for_it = any(re.match("option|choice|candidate|format|lang|style|len", w) for w in words)
+    text = re.sub(r"<[^<>]*>", " ", html.unescape(value)) if isinstance(value, str) else ""
+    is_copy = re.findall(r"\w+", text.casefold()) == re.findall(r"\w+", answer.casefold())
+    return (is_of_answer and not asks_for_it) or (is_copy and bool(text))
+
+
 @dataclass
 class UnusedFields:
     """The texts of one file that no prompt holds, by their field."""
@@ -294,6 +305,8 @@ class UnusedFields:
             # Beside a `target`, the `source` is the text to rewrite, and not where the row is from.
             is_candidate = not is_aside(name) or (name, used[-1]) == ("source", "target")
             if not is_candidate or not has_text(row[name]):
+                continue
+            if is_other_answer(name, row[name], used[-1], example.answer):
                 continue
             self.counts[name] += 1
             if self.counts[name] <= _SAMPLE:

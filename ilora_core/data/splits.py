@@ -13,11 +13,13 @@ from ilora_core.data.documents import (
     DOCUMENT_SUFFIXES,
     document_files,
     unread_remarks,
+    visible_entries,
     visible_files,
 )
 from ilora_core.data.examples import Example
 from ilora_core.data.fields import Remarks, read_file
 from ilora_core.data.layouts import Fields
+from ilora_core.data.overlap import MONTHS
 from ilora_core.data.tables import SUFFIXES, file_format, read_text
 
 SPLITS = ("train", "test", "eval")
@@ -59,7 +61,7 @@ def _sources_in(path: Path) -> list[Path]:
         return [path]
     if not path.is_dir():
         raise InputError(f"--data {path}: no such folder or file; give the place where it is now")
-    inside = sorted(p for p in path.iterdir() if not p.name.startswith((".", "__", "~")))
+    inside = sorted(visible_entries(path), key=_natural_order)
     folders = [p for p in inside if p.is_dir()]
     if (path / "dataset_dict.json").is_file() or _saved_files(path / "train"):
         return [path]
@@ -67,7 +69,7 @@ def _sources_in(path: Path) -> list[Path]:
         return [path]
     if document_files(path):
         return [path]
-    files = sorted((p for p in inside if file_format(p) in SUFFIXES), key=_with_numbers_in_order)
+    files = [p for p in inside if file_format(p) in SUFFIXES]
     if not folders and not files:
         raise InputError(f"--data {path} holds no task folder and no data file; use {_FORMATS}")
     has_tasks = any(_named_files(folder, "train") or document_files(folder) for folder in folders)
@@ -75,19 +77,23 @@ def _sources_in(path: Path) -> list[Path]:
 
 
 def unread_files(data: Sequence[str]) -> list[str]:
-    """A line for each data file that lies beside a folder's task folders."""
+    """A line for each data file or document that lies beside a folder's task folders."""
     return [
         f"{file} is not read, since it lies beside folders of tasks; to use it, name it in --data"
         for path in map(Path, data)
         if (sources := _sources_in(path))[0].is_dir() and sources != [path]
         for file in sorted(path.glob("[!.~]*"))
-        if file_format(file) in SUFFIXES and str(file) not in data
+        if file_format(file) in SUFFIXES + DOCUMENT_SUFFIXES and str(file) not in data
     ]
 
 
-def _with_numbers_in_order(path: Path) -> str:
-    """A name that sorts week-2 before week-10."""
-    return re.sub(r"\d+", lambda number: number[0].zfill(20), path.name)
+def _natural_order(path: Path) -> tuple[list[str], str]:
+    """A key that sorts week-2 before week-10, march before april, and first of all by any year."""
+    name = path.name.lower()
+    years = re.findall(r"(?<!\d)20\d\d(?!\d)", name)
+    for number, month in enumerate(MONTHS.split(), 1):
+        name = re.sub(rf"(?<![a-z]){month[:3]}({month[3:]})?(?![a-z])", f"{number} ", name)
+    return years, re.sub(r"\d+", lambda number: number[0].zfill(20), name)
 
 
 def _saved_files(folder: Path) -> list[Path]:

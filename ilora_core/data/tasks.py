@@ -1,88 +1,41 @@
 """Splits to tasks: which examples a run trains on and scores, and for how long."""
 
+import contextlib
 import hashlib
+import io
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ilora_core.cli import Flags, InputError, say
-from ilora_core.data.examples import Example, Seed, Task, shuffled_range
+from ilora_core.data import overlap
+from ilora_core.data.examples import Example, Seed, Task, kept_count, shuffled_range
 from ilora_core.data.layouts import Fields, named_fields
+from ilora_core.data.overlap import hold_out, require_held_out, untrained, without, without_scored
 from ilora_core.data.splits import SPLITS, Splits, read_splits, source_digest
-from ilora_core.data.turns import plain_prompt, turn
-from ilora_core.scoring.answers import KNOWN_METRICS, TASK_METRICS, infer_metric, stated_letter
-
-# Keeping the examples that are scored apart from those that are trained on.
-#
-# A chat is trained on its earlier answers too. So one chat may hold the prompt of another row, as
-# when a conversation is saved with one row for each turn.
-
-Examples = list[Example]
-
-
-def prompts_in(example: Example) -> list[str]:
-    """Every prompt whose answer an example holds: those of its earlier turns, and its own."""
-    if example.is_text:  # it has no prompt, and is known by its text
-        return [example.answer]
-    turns = [turn(role, text) for role, text in example.turns]
-    answers = [n for n, message in enumerate(turns) if n and message["role"] == "assistant"]
-    return [*(plain_prompt(turns[:n]) for n in answers), example.prompt]
-
-
-def untrained(scored: Sequence[Example], train: Iterable[Example]) -> Examples:
-    """The scored examples whose prompt is answered nowhere in `train`."""
-    keys = [example.answer if example.is_text else example.prompt for example in scored]
-    unseen = set(keys)
-    for example in train:
-        unseen.difference_update(prompts_in(example))
-    return [example for example, key in zip(scored, keys, strict=True) if key in unseen]
-
-
-def without_scored(train: Examples, scored: Sequence[Example]) -> Examples:
-    """The training examples that answer no scored prompt."""
-    prompts = {example.prompt for example in scored}
-    return [example for example in train if prompts.isdisjoint(prompts_in(example))]
-
-
-def hold_out(rows: Examples, split: str, seed: int) -> tuple[Examples, Examples]:
-    """The rows to train on, and about a tenth that is held out as `split`."""
-    name = rows[0].task
-    held = _held_by_content(rows, (seed, split))
-    train = [example for example in rows if example.prompt not in held]
-    if not train or not held:
-        fix = f"add more, or put it in a folder as train, beside a {split} file"
-        raise InputError(f"{name}: too few prompts to hold any out; {fix}")
-    count = len({example.prompt for example in rows})
-    say(f"{name}: no {split} file, so {len(held)} of its {count} prompts are held out")
-    return train, [example for example in rows if example.prompt in held]
-
-
-def _held_by_content(rows: Examples, seed: tuple[int, str]) -> set[str]:
-    """The prompts of a tenth of the conversations. The order of the rows plays no part."""
-    conversation = {}  # for each prompt, the longest one that goes on from it
-    for example in sorted(rows, key=lambda example: (len(example.prompt), example.prompt)):
-        for prompt in prompts_in(example):
-            conversation[_digest(prompt, seed)] = _digest(example.prompt, seed)
-    own = [conversation[_digest(example.prompt, seed)] for example in rows]
-    distinct = sorted(set(own))
-    lowest = set(distinct[: max(round(len(distinct) / 10), 1)])
-    held = [example for example, key in zip(rows, own, strict=True) if key in lowest]
-    others = (example for example, key in zip(rows, own, strict=True) if key not in lowest)
-    return {example.prompt for example in untrained(held, others)}  # chats may open alike
-
-
-def _digest(prompt: str, seed: tuple[int, str]) -> bytes:
-    return hashlib.sha256(f"{seed}{prompt}".encode()).digest()
-
-
-# Splits to tasks: which examples a run trains on and scores, and for how long.
+from ilora_core.scoring.answers import (
+    KNOWN_METRICS,
+    TASK_METRICS,
+    after_thinking,
+    infer_metric,
+    stated_letter,
+)
 
 Sources = dict[str, Path | Splits]  # for each task its file or folder, or else its examples
 LOSS_WINDOWS = 100  # the loss on documents that are trained on is taken on this many windows
+_EXAMPLES, _EXAMPLES_FOR_FACTS = 1_600, 8_000  # that a small task's passes add up to
+_SHORT_FILE = 200  # rows; below this, a file of facts is trained on whole
+# A text that opens with the mark of a chat's turn, and has the mark of the assistant's turn too.
+_MARK = r"<[^<>\s]*[|｜_][^<>\s]*>"
+_TEMPLATED = re.compile(
+    rf"\s*(<s>|<bos>)?\s*({_MARK}|\[INST]|\[SYSTEM_PROMPT]).*?"
+    rf"({_MARK}\s*(assistant|model)|<[|｜](assistant|chatbot)\w*[|｜]>|\[/INST])",
+    re.DOTALL | re.IGNORECASE,
+)
 
 
 def task_name(spec: str) -> str:
@@ -100,6 +53,7 @@ class Sampling:
     max_test: int | None = None
     seed: int = 0
     needs_validation: bool = False
+    train_all: bool | None = None  # hold no row out; None does so for a short file of facts
 
     @property
     def splits(self) -> set[str]:
@@ -109,7 +63,8 @@ class Sampling:
 
 def sampling_of(flags: Flags) -> Sampling:
     limits = flags["max_train"], flags["max_test"]
-    return Sampling(flags["split"], *limits, flags["data_seed"], bool(flags["eval_every"]))
+    validates = bool(flags["eval_every"])
+    return Sampling(flags["split"], *limits, flags["data_seed"], validates, flags["train_all"])
 
 
 def fields_of(flags: Flags) -> Fields:
@@ -125,34 +80,127 @@ def read_tasks(sources: Sources, flags: Flags, stored: Sequence[Task] = ()) -> l
     where = " ".join(flags["data"] or []) or "the demo stream (see --data)"
     learned = flags["already_learned"] or []
     metrics = chosen_tasks(flags["tasks"], learned, list(by_name | sources), where)
-    new = read_sources(sources, {n: m for n, m in metrics.items() if n not in by_name}, flags)
+    new = {name: metric for name, metric in metrics.items() if name not in by_name}
+    has_order = bool(flags["tasks"]) and not flags.get("takes_all_tasks")
+    if flags["data"] and len(new) > 1 and not has_order:
+        say(f"The tasks are learned in this order: {' '.join(new)}. --tasks gives another.")
+    splits, sampling = _read_sources(sources, new, flags), sampling_of(flags)
     tasks: list[Task] = []
     for name, metric in metrics.items():
         if name in by_name:
-            tasks.append(replace(by_name[name], metric=metric or by_name[name].metric))
+            task = replace(by_name[name], metric=metric or by_name[name].metric)
         else:
-            tasks.append(apart_from(tasks, new[name]))
+            task = next_task(tasks, name, metric, splits.pop(name), sampling, sources[name])
+            task = with_source(task, sources[name], fields_of(flags))
+        if new and not flags["keep_old_answers"]:
+            # The files of a folder have no order but that of their names, which may be wrong.
+            folders = [] if has_order else [Path(path).resolve() for path in flags["data"] or []]
+            tasks = [_corrected(old, task, old.name in by_name, folders) for old in tasks]
+        if name in new and task.split == "train":
+            tasks = [overlap.no_longer_scored(old, task.train) for old in tasks]
+        tasks.append(task)
     return tasks
 
 
-def read_sources(sources: Sources, metrics: dict[str, str], flags: Flags) -> dict[str, Task]:
-    """Each task of `metrics` by itself, with no regard to the others."""
-    fields, sampling = fields_of(flags), sampling_of(flags)
+def _read_sources(sources: Sources, metrics: dict[str, str], flags: Flags) -> dict[str, Splits]:
     paths = {name: path for name in metrics if isinstance(path := sources[name], Path)}
-    read = read_splits(paths, {name: metrics[name] for name in paths}, sampling.splits, fields)
-    tasks = {}
-    for name, metric in metrics.items():
-        source = sources[name]
-        if isinstance(source, Path):
-            task = make_task(name, metric, read.pop(name), sampling)
-            tasks[name] = with_source(task, source, fields)
-        else:
-            tasks[name] = make_task(name, metric, source, sampling)
-    return tasks
+    wanted = sampling_of(flags).splits
+    read = read_splits(paths, {name: metrics[name] for name in paths}, wanted, fields_of(flags))
+    return {name: own for name in metrics if isinstance(own := sources[name], dict)} | read
 
 
-def with_source(task: Task, source: Path, fields: Fields) -> Task:
+def read_alone(source: Path | Splits, name: str, metric: str, flags: Flags) -> Task:
+    """One task, with no regard to any other."""
+    splits = _read_sources({name: source}, {name: metric}, flags)[name]
+    return make_task(name, metric, splits, sampling_of(flags))
+
+
+def with_source(task: Task, source: Path | Splits, fields: Fields) -> Task:
+    if not isinstance(source, Path):
+        return task
     return replace(task, source=str(source.resolve()), source_digest=source_digest(source, fields))
+
+
+def next_task(
+    earlier: Sequence[Task],
+    name: str,
+    metric: str,
+    splits: Splits,
+    sampling: Sampling,
+    source: Path | Splits,
+) -> Task:
+    """A task that follows others. It is scored on no row that they train on, and the reverse."""
+    place = str(source.resolve()) if isinstance(source, Path) else None
+    if any(old.source == place for old in earlier):  # a file that has grown or been edited
+        with contextlib.redirect_stderr(io.StringIO()):
+            digests = make_task(name, metric, splits, sampling).digests
+        rows = overlap.without_repeats(splits["train"], earlier)
+        if not rows:
+            raise InputError(f"{source} has no new or changed row to train on; add some")
+        say(f"{name}: {len(rows)} rows of {source} are new or changed")
+        task = next_task(earlier, name, metric, splits | {"train": rows}, sampling, {})
+        return replace(task, digests=digests)
+    task = make_task(name, metric, splits, sampling)
+    if not earlier or (task.is_text and task.split == "train"):
+        return task
+    if task.split == "train":
+        return _whole_after(earlier, task, sampling)
+    train, test = task.train, task.test
+    leaking = overlap.giving_away(train, earlier)
+    if task.split in splits or sampling.split == "eval" or task.is_text:
+        seen = overlap.trained_in(earlier, test)
+        train, test = without(train, leaking), without(test, seen)
+        if not train or not test:
+            raise InputError(f"{name}: its rows are an earlier task's, split otherwise; remove it")
+    else:  # The rows were held out by us, so they can change sides. A correction must be trained.
+        seen = overlap.trained_in(earlier, test, any_answer=True)
+        train, test = train + seen, without(test, seen)
+        leaking = overlap.giving_away(train, earlier)
+        train = without(train, leaking)
+        test = sample_rows(
+            test + untrained(leaking, train), sampling.max_test, (sampling.seed, name)
+        )
+        if not train or not test:
+            return _whole_after(
+                earlier, _whole_task(name, metric, splits["train"], sampling), sampling
+            )
+    if count := len(seen) + len(leaking):
+        say(f"{name}: {count} rows are kept to the split in which an earlier task has them")
+    validation = without(task.validation, overlap.trained_in(earlier, task.validation))
+    return replace(task, train=train, test=test, validation=validation or task.validation)
+
+
+def _whole_after(earlier: Sequence[Task], task: Task, sampling: Sampling) -> Task:
+    """A task with a training score leaves the earlier tasks' unseen rows unseen, by default."""
+    leaking = [] if sampling.train_all else overlap.giving_away(task.train, earlier)
+    train, test = without(task.train, leaking), without(task.test, leaking)
+    left_out = (
+        f"{task.name}: {len(leaking)} rows are left out, as an earlier task is scored on them"
+    )
+    if not train:
+        raise InputError(f"{left_out}, and no other is left; pass --train-all to train on them")
+    if leaking:
+        say(f"{left_out}; pass --train-all to train on them")
+    own = without(test, overlap.trained_in(earlier, test))  # what this task adds shows the most
+    return replace(task, train=train, test=own or test or train[:_SHORT_FILE])
+
+
+def _corrected(old: Task, later: Task, is_learned: bool, folders: Sequence[Path]) -> Task:
+    task, count = overlap.corrected(old, later)
+    if not count:
+        return old
+    keep = "if the tasks are meant to disagree, pass --keep-old-answers"
+    folder = Path(old.source).parent
+    if not is_learned and folder in folders and folder == Path(later.source).parent:
+        cause = f"{old.name} and {later.name} answer {count} rows differently, and the later wins"
+        raise InputError(f"{cause}; give their order, the oldest first, with --tasks; {keep}")
+    if not task.train and not is_learned:
+        cause = f"{later.name} replaces every answer of {old.name}"
+        raise InputError(f"{cause}; leave {old.name} out or, {keep}")
+    say(
+        f"{later.name} corrects {count} rows of {old.name}, which are neither trained on nor scored"
+    )
+    return task
 
 
 def own_sources(examples: Mapping[str, Mapping[str, Sequence[Example]]]) -> Sources:
@@ -196,20 +244,38 @@ def chosen_tasks(
     return metrics
 
 
-def usual_epochs(task: Task, has_questions: bool = False) -> int:
-    """A small task takes more passes, until the model has seen about 800 examples.
+def has_reasoning(tasks: Sequence[Task]) -> bool:
+    """Whether any answer that is trained on follows a block of reasoning."""
+    return any(after_thinking(e.answer) != e.answer for task in tasks for e in task.train)
 
-    Plain text is read once, as in pretraining, or up to three times if it gets questions.
+
+def usual_epochs(task: Task, earlier: Sequence[Task] = (), questions: int = 0) -> int:
+    """The passes over a task that follows the `earlier` ones. A small task takes more of them.
+
+    Every method gets the same number, whether or not it replays, so that a comparison is fair.
     """
-    most = 10
-    if task.train[0].is_text:
-        most = 3 if has_questions else 1
-    return min(math.ceil(800 / len(task.train)), most)
+    rows = len(task.train)
+    if not rows or (task.is_text and not questions):
+        return 1  # plain text is read once, as in pretraining
+    if task.is_text:
+        written = questions * sum(len(window.sentences) for window in task.train)
+        return _passes(rows + written, _EXAMPLES_FOR_FACTS, most=10)
+    replayed = sum(kept_count(len(old.train)) for old in earlier)
+    alone, mixed = (_passes(count, _EXAMPLES, most=20) for count in (rows, rows + replayed))
+    passes = max(mixed, math.ceil(alone / 2))  # a long history must not crowd the new rows out
+    if task.split == "train":  # a long answer has to be seen about 25 times to be known by heart
+        wanted = 25 * len({example.answer for example in task.train})
+        passes = max(passes, math.ceil(min(wanted, _EXAMPLES_FOR_FACTS) / rows))
+    return passes
+
+
+def _passes(rows: int, examples: int, most: int) -> int:
+    return min(math.ceil(examples / rows), most)
 
 
 def usual_batch_size(tasks: Sequence[Task]) -> int:
     """Larger batches run faster, where even the smallest task still gets hundreds of steps."""
-    fewest = min(len(task.train) for task in tasks)
+    fewest = min(len(task.train) for task in tasks if task.train)
     if fewest < 4_000:
         return 8
     return 16 if fewest < 16_000 else 32
@@ -226,17 +292,43 @@ def epochs_per_task(epochs: Any, tasks: int, learned: int = 0) -> list[Any]:
 
 
 def make_task(name: str, metric: str, splits: Splits, sampling: Sampling) -> Task:
+    _refuse_templated(name, splits["train"])
     if splits["train"][0].is_text:
         return document_task(name, metric, splits, sampling)
-    return _task_with_answers(name, metric, with_test(splits, sampling.seed), sampling)
-
-
-def with_test(splits: Splits, seed: int) -> Splits:
-    """Without a test file, a part of train is held out: under --split eval too, to stay unseen."""
     if "test" in splits:
-        return splits
-    train, test = hold_out(splits["train"], "test", seed)
-    return splits | {"train": train, "test": test}
+        return _task_with_answers(name, metric, splits, sampling)
+    # Test rows are held out under --split eval too, so that tuning never sees them.
+    rows = splits["train"]
+    train, test = hold_out(rows, "test", sampling.seed)
+    is_facts = len(rows) < _SHORT_FILE and (not test or overlap.has_own_answer(test, train))
+    if sampling.train_all or (sampling.train_all is None and is_facts):
+        if sampling.splits == {"test"}:
+            return _whole_task(name, metric, rows, sampling)
+        if sampling.train_all:
+            raise InputError("--split eval and --eval-every hold rows out; leave out --train-all")
+    require_held_out(name, train, test, "test")
+    return _task_with_answers(name, metric, splits | {"train": train, "test": test}, sampling)
+
+
+def _refuse_templated(name: str, rows: Sequence[Example]) -> None:
+    """The marks would stay text, and the model would learn to spell them out."""
+    for example in rows:
+        question = example.turns[-1][1] if example.turns else example.prompt
+        text = example.answer if example.is_text else question + example.answer
+        if _TEMPLATED.match(text):
+            cause = f"the row {text[:40]!r} has already been put through a chat template"
+            raise InputError(f"{name}: {cause}; remove that markup, and give the turns alone")
+
+
+def _whole_task(name: str, metric: str, rows: list[Example], sampling: Sampling) -> Task:
+    """A task that trains on all its rows, and so has only a training score."""
+    say(f"{name}: all {len(rows)} rows are trained on, so its score is a training score")
+    metric = metric or infer_metric([example.answer for example in rows])
+    train = sample_rows(rows, sampling.max_train, (sampling.seed, name, "train"))
+    test = sample_rows(train, sampling.max_test or _SHORT_FILE, (sampling.seed, name, "test"))
+    check_answers(name, metric, test)
+    digests = split_digests(name, {"train": rows}, sampling)
+    return Task(name, metric, train, test, digests, split="train")
 
 
 def document_task(name: str, metric: str, splits: Splits, sampling: Sampling) -> Task:
@@ -269,6 +361,7 @@ def _task_with_answers(name: str, metric: str, splits: Splits, sampling: Samplin
     train, held = splits["train"], splits.get("eval", [])
     if "eval" in sampling.splits and not held:
         train, held = hold_out(train, "eval", seed)
+        require_held_out(name, train, held, "eval")
     test = held if split == "eval" else splits["test"]
     check_answers(name, metric, test)
     validation = without_scored(held, test) if split == "test" else held
@@ -304,7 +397,7 @@ def training_rows(
 
     That name is "train" where both files hold the same prompts, which can only be on purpose.
     """
-    if {example.prompt for example in train} <= {example.prompt for example in scored}:
+    if set(map(overlap.key_of, train)) <= set(map(overlap.key_of, scored)):
         say(f"{name}: {split} has all the prompts of train, so its score is a training score")
         return train, "train"
     kept = without_scored(train, scored)
@@ -314,22 +407,6 @@ def training_rows(
         count = len(train) - len(kept)
         say(f"{name}: {count} rows of train are left out, as {split} has their prompt")
     return kept, split
-
-
-def apart_from(earlier: Sequence[Task], task: Task) -> Task:
-    """The task, less any row that an earlier task has on its other side.
-
-    A later file often repeats the rows of an earlier one. The same prompt with a new answer stays.
-    """
-    trained = {(e.prompt, e.answer) for old in earlier for e in old.train}
-    scored = {(e.prompt, e.answer) for old in earlier if old.split != "train" for e in old.test}
-    train = [e for e in task.train if (e.prompt, e.answer) not in scored]
-    test = [e for e in task.test if (e.prompt, e.answer) not in trained or task.split == "train"]
-    if not train or not test:
-        raise InputError(f"{task.name}: its rows are an earlier task's, split otherwise; remove it")
-    if count := len(task.train) + len(task.test) - len(train) - len(test):
-        say(f"{task.name}: {count} rows are left out, as an earlier task has them in another split")
-    return replace(task, train=train, test=test)
 
 
 def split_digests(name: str, splits: Splits, sampling: Sampling) -> dict[str, str]:

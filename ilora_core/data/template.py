@@ -206,6 +206,13 @@ class Replies:
 
 # What a template is told that today is, so that a run's tokens never change. Llama 3.1's default.
 DATE = datetime.datetime(2024, 7, 26)
+_THINKING_SWITCHES = {"enable_thinking": "false", "thinking": "false", "thinking_budget": "0"}
+# Spells a chat out as a run with no chat template does. See `plain_prompt`.
+PLAIN_TEMPLATE = (
+    "{% if messages | length == 1 and messages[0]['role'] == 'user' %}{{ messages[0]['content'] }}"
+    "{% else %}{% for m in messages %}{{ m['role'] + ': ' + m['content'] + '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}{% endif %}"
+)
 _MARK = "zq7mark"  # put into a chat, to see whether and where the template writes it
 _UNSEEN = "\ufdd1"  # a noncharacter that hides a word from the template, and is then removed
 
@@ -222,8 +229,8 @@ def _with_fixed_date(source: str) -> str:
 class ChatTemplate:
     """A tokenizer's template, with its date fixed. Control tokens in a chat's text stay text."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, source: str | None = None) -> None:
+        self.tokenizer, self.source = tokenizer, source  # which takes the place of its own
         self.controls = control_tokens(tokenizer)
         self.control = re.compile("|".join(map(re.escape, self.controls)) or "(?!)")
         self.spelled: dict[str, None] = {}  # the parts of chats that it has no place for
@@ -238,7 +245,7 @@ class ChatTemplate:
         if self.takes_parts:
             messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
         try:
-            source = self.tokenizer.get_chat_template(tools=tools)
+            source = self.source or self.tokenizer.get_chat_template(tools=tools)
             text = self.tokenizer.apply_chat_template(
                 messages,
                 tools=tools,
@@ -382,6 +389,41 @@ class ChatTemplate:
             if _MARK not in self._text_or_nothing([*earlier, marked]):
                 last = last | {"content": last["content"].replace("</think>", f"</{_UNSEEN}think>")}
         return [*earlier, last]
+
+
+def without_thinking(tokenizer: PreTrainedTokenizerBase) -> Any:
+    """The tokenizer's chat template, changed so that the model answers without thinking first.
+
+    An export takes this template too, so that a server asks as the run did.
+    """
+    if isinstance(tokenizer.chat_template, dict):  # some models have another one for tools
+        return {
+            name: _not_thinking(tokenizer, own) for name, own in tokenizer.chat_template.items()
+        }
+    return _not_thinking(tokenizer, tokenizer.chat_template)
+
+
+def _not_thinking(tokenizer: PreTrainedTokenizerBase, source: str) -> str:
+    chat = Chat([turn("user", "a"), turn("assistant", _MARK)], [])
+    marks = ChatTemplate(tokenizer, source).marks
+    try:
+        for name, off in _THINKING_SWITCHES.items():  # a caller can still turn it on
+            switched = f"{{% set {name} = {name} if {name} is defined else {off} %}}{source}"
+            prompts = {ChatTemplate(tokenizer, own).prompt(chat) for own in (source, switched)}
+            source = switched if len(prompts) > 1 else source
+        template = ChatTemplate(tokenizer, source)
+        prompt, text = template.prompt(chat), template.render(chat)
+    except InputError:  # a row that the template refuses is named later
+        return source
+    # What a template puts between its prompt and a plain answer, as gpt-oss's final channel.
+    closing = text.partition(_MARK)[0].removeprefix(prompt) if text.startswith(prompt) else ""
+    if opened := left_open(prompt, marks):
+        if opened.closing not in closing:
+            closing = f"\n{opened.closing}\n\n" if prompt.endswith("\n") else opened.closing
+    elif not any(mark in closing for mark in [*_CHANNEL_TOKENS, *(m.closing for m in marks)]):
+        return source
+    ending = f"{{% if add_generation_prompt %}}{{{{ {as_json(closing)} }}}}{{% endif %}}"
+    return source.removesuffix("\n") + ending
 
 
 def reasoning_marks(tokenizer: PreTrainedTokenizerBase) -> list[Marks]:

@@ -23,6 +23,7 @@ from ilora_core.data.template import (
     start_tokens,
     text_start,
     with_think_tags,
+    without_thinking,
 )
 from ilora_core.data.turns import (
     Chat,
@@ -59,9 +60,13 @@ def answer_text(answer: str, before: str) -> str:
 class Formatter:
     """Tokenises examples for one model: in its chat template, or else as plain text."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, chat_template: bool) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, chat_template: bool, may_think: bool = True
+    ) -> None:
         self.tokenizer = tokenizer
-        self.template = ChatTemplate(tokenizer) if chat_template else None
+        source = without_thinking(tokenizer) if chat_template and not may_think else None
+        source = source["default"] if isinstance(source, dict) else source
+        self.template = ChatTemplate(tokenizer, source) if chat_template else None
         self.marks = reasoning_marks(tokenizer)
         self.encoder = Encoder(tokenizer, reads_control_tokens=chat_template)
         self.is_encoder_decoder = getattr(tokenizer, "is_encoder_decoder", False)
@@ -230,7 +235,7 @@ def tokenize(
     """The tasks with their tokens, and the limits on prompts and on answers that were applied."""
     formatter = Formatter(tokenizer, rules.chat_template)
     for task in tasks:
-        if task.train and task.train[0].is_text and formatter.is_encoder_decoder:
+        if task.is_text and formatter.is_encoder_decoder:
             fix = "choose a causal model, or give rows with a prompt and an answer"
             cause = f"{task.name} is plain text, which an encoder-decoder model cannot learn from"
             raise InputError(f"{cause}; {fix}")
@@ -275,11 +280,14 @@ def _windows(
 ) -> list[Example]:
     """The windows among these, with loss on every token. One that does not fit becomes several."""
     windows, start = [e for e in examples if e.is_text], (text_start(tokenizer),)
-    return [
-        replace(window, prompt_ids=start, answer_ids=tuple(ids[first : first + room - 1]))
-        for window, ids in zip(windows, encode(tokenizer, [*map(with_title, windows)]), strict=True)
-        for first in range(0, len(ids), room - 1)
-    ]
+    tokenized = []
+    for window, ids in zip(windows, encode(tokenizer, [*map(with_title, windows)]), strict=True):
+        if window.ends_text:  # as in pretraining
+            ids.append(tokenizer.eos_token_id)
+        for first in range(0, len(ids), room - 1):
+            own = tuple(ids[first : first + room - 1])
+            tokenized.append(replace(window, prompt_ids=start, answer_ids=own))
+    return tokenized
 
 
 def _limits(passes: Sequence[Pass], rules: TokenRules, has_encoder: bool) -> tuple[int, int]:
@@ -306,11 +314,16 @@ def _with_answer_limits(test: Sequence[Example], train: Sequence[Example]) -> li
 def encode_prompts(
     tokenizer: PreTrainedTokenizerBase, texts: Sequence[str], chat_template: bool, system: str = ""
 ) -> list[list[int]]:
-    """Each text's tokens as a run's prompt, uncut, and after any `system` prompt."""
+    """Each text's tokens as a run's prompt, uncut, and after any `system` prompt.
+
+    Only the first words of a reply to these are read, so the model is asked not to think.
+    """
     before = [turn("system", system)] if system else []
     chats = [Chat([*before, turn("user", text), turn("assistant", "a")], []) for text in texts]
     examples = [example_of(chat, "", "") for chat in chats]
-    passes = Formatter(tokenizer, chat_template).passes(examples, _NO_LIMIT, "score")
+    passes = Formatter(tokenizer, chat_template, may_think=False).passes(
+        examples, _NO_LIMIT, "score"
+    )
     return [one.prompt for one in passes]
 
 
@@ -335,11 +348,19 @@ def general_questions(
     return prompt_examples(tokenizer, texts, rules.chat_template, limit, system)
 
 
+def as_scored(
+    rows: Sequence[Example], tokenizer: PreTrainedTokenizerBase, chat: bool, limits: Sequence[int]
+) -> list[Example]:
+    """Rows of any split, tokenised for decoding as the scored ones are."""
+    passes = Formatter(tokenizer, chat).passes(rows, limits[0], "score")
+    return _with_answer_limits([_cut(one, *limits) for one in passes], [])
+
+
 def answered_examples(
     tokenizer: PreTrainedTokenizerBase, pairs: Sequence[Example], limit: int
 ) -> list[Example]:
     """Prompts and answers as chats, each within `limit` tokens."""
-    passes = Formatter(tokenizer, chat_template=True).passes(pairs, limit // 2, "last")
+    passes = Formatter(tokenizer, True, may_think=False).passes(pairs, limit // 2, "last")
     return [_cut(one, limit // 2, limit // 2 - 1) for one in passes]
 
 
@@ -361,7 +382,7 @@ def _cut(one: Pass, prompt_limit: int, answer_limit: int) -> Example:
 
 def _summary(task: Task, passes: _Passes, prompt_limit: int, answer_limit: int) -> str:
     counts = [f"{len(task.train)} train", f"{len(task.test)} {task.split}"]
-    if task.train and task.train[0].is_text:
+    if task.is_text:
         counts[0] = f"{len(task.train)} windows of text"
         if task.split == "train":
             counts[1] = "none held out"
@@ -387,5 +408,4 @@ def _warn_of_control_tokens(task: Task, tokenizer: PreTrainedTokenizerBase) -> N
     matches = (control.search(e.prompt) or control.search(e.answer) for e in examples)
     if found := [match[0] for match in matches if match]:
         cause = f"{len(found)} rows hold control tokens such as {found[0]}, which stay plain text"
-        fix = "if a chat template put them there, remove its markup and give the turns alone"
-        say(f"{task.name}: {cause}; {fix}")
+        say(f"{task.name}: {cause}")

@@ -25,7 +25,7 @@ from ilora_core.model.fast.cache import (
 from ilora_core.model.fast.packing import Prefix, is_fast
 from ilora_core.model.inputs import Ids, mixed_precision, upload
 from ilora_core.model.weights import Model, end_tokens, unwrapped
-from ilora_core.run.gradients import group_by_length
+from ilora_core.run.gradients import in_passes
 
 Settled = Callable[[str], str | None] | None  # the part of a text that a metric reads, once whole
 # Takes logits, and for each the number of its prompt and the length of its answer so far.
@@ -123,8 +123,10 @@ def _answers(
             logits = perturb(logits, [(batch[i], step) for i, step in places])
         return logits.argmax(-1)
 
-    for batch, prefix in _batches(model, prompts, limit, max_tokens, soft):
+    def decode(prefix: Prefix, family: list[int], group: list[int]) -> list[list[int]]:
+        batch = [family[i] for i in group]
         rows = [prompts[i] for i in batch]
+        highest.clear()
         with torch.no_grad(), mixed_precision(model), torch.compiler.set_stance("force_eager"):
             cache: Cache | padded.Batch
             if is_fast(model):
@@ -134,23 +136,28 @@ def _answers(
                 cache = padded.Batch(model, rows, limit, soft)
                 logits = cache.prefill()
             answers = _decode(cache, logits, limit, max_tokens, is_done, partial(choose, batch))
-            del cache, logits  # or they would stand beside the next batch's
         check_logits(torch.stack(highest))
-        highest.clear()
-        yield from zip(batch, answers, strict=True)
+        return answers
+
+    for family, prefix in _families(model, prompts, limit, max_tokens, soft):
+        lengths = [len(prompts[i]) + limit for i in family]
+        run = partial(decode, prefix, family)
+        for group, answers in in_passes(model, run, lengths, DECODING_FACTOR * max_tokens):
+            yield from zip([family[i] for i in group], answers, strict=True)
 
 
-def _batches(
+def _families(
     model: Model, prompts: Sequence[Ids], limit: int, max_tokens: int, soft: Tensor | None
 ) -> Iterator[tuple[list[int], Prefix]]:
-    """The indices of the prompts that are decoded together, with the prefix that they share."""
+    """The indices of the prompts that may be decoded together, with the prefix that they share."""
     for family, prefix in prefixed_families(model, prompts, soft, max_tokens):
-        lengths = [len(prompts[i]) + limit for i in family]
-        for group in group_by_length(lengths, DECODING_FACTOR * max_tokens):
-            while group and not is_fast(model) and not padded.can_batch(model, lengths[group[0]]):
-                yield [family[group.pop(0)]], prefix  # the longest comes first
-            if group:
-                yield [family[i] for i in group], prefix
+        together = []
+        for i in family:
+            if is_fast(model) or padded.can_batch(model, len(prompts[i]) + limit):
+                together.append(i)
+            else:
+                yield [i], prefix
+        yield together, prefix
 
 
 def _decode(

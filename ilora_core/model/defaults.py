@@ -6,10 +6,11 @@ from pathlib import Path
 import torch
 from peft import PeftModel
 
+from ilora_core.data.template import PLAIN_TEMPLATE
 from ilora_core.model.checks import is_trained_token
 from ilora_core.model.inputs import Setup
-from ilora_core.model.loading import load_outline, read_head
-from ilora_core.model.memory import device_memory, longest_that_fits
+from ilora_core.model.loading import is_packed, load_outline, read_head
+from ilora_core.model.memory import device_memory, longest_that_fits, require_fit
 from ilora_core.model.tokenizer import load_config, load_tokenizer
 from ilora_core.model.weights import Model, all_layers, vocabulary_size
 
@@ -19,7 +20,7 @@ def is_chat_model(name: str, revision: str | None, adapter: str | Path | None = 
     template = load_tokenizer(name, revision, chat_template=False).chat_template
     if adapter and load_tokenizer(name, revision, False, adapter).chat_template != template:
         return True  # the adapter was trained with a template of its own
-    if not template:
+    if not template or PLAIN_TEMPLATE in template:
         return False
     end_of_turn = load_tokenizer(name, revision, chat_template=True).eos_token_id
     head = read_head(name, revision)
@@ -31,6 +32,18 @@ def context_length(name: str, revision: str | None) -> int:
     config = load_config(name, revision).get_text_config()
     usual = getattr(config, "n_positions", 512) if config.is_encoder_decoder else 8192
     return getattr(config, "max_position_embeddings", None) or usual
+
+
+def require_room(setup: Setup) -> None:
+    """Refuse a model that cannot fit, before any of its weights is downloaded."""
+    outline = load_outline(setup.name, setup.revision, setup.dtype)
+    if not is_packed(outline.config):
+        require_fit(outline, setup, device_memory(setup.device), setup.trains_all_weights)
+
+
+def overflows_float16(name: str, revision: str | None) -> bool:
+    """These were trained in bfloat16, and their activations outgrow float16's 65,504."""
+    return load_config(name, revision).model_type.startswith(("gemma", "gpt_oss", "t5", "mt5"))
 
 
 def longest_example(setup: Setup) -> int:

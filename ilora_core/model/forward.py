@@ -1,6 +1,8 @@
 """A model's passes: its loss, logits and hidden states, a KL divergence, and passes over a set."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -13,8 +15,8 @@ from ilora_core.model import padded
 from ilora_core.model.fast.packing import Prefix, is_fast, logits_at, pack
 from ilora_core.model.inputs import mixed_precision, upload
 from ilora_core.model.weights import Model, unwrapped, without_head
-from ilora_core.run.gradients import micro_batches
-from ilora_core.run.processes import gather, progress
+from ilora_core.run.gradients import in_micro_batches, micro_batches
+from ilora_core.run.processes import gather, progress, rank, serve_others, world_size
 
 
 def answer_loss(model: Model, batch: Sequence[Example], soft: Tensor | None = None) -> Tensor:
@@ -74,8 +76,9 @@ def mean_loss(
 ) -> float:
     """The loss per answer token over all processes, with no gradient."""
     total = torch.zeros((), dtype=torch.float64)
-    for batch in micro_batches(examples, max_tokens):
-        total += loss_of(batch).item()
+    for _, loss in in_micro_batches(loss_of, loss_of, examples, max_tokens):
+        total += loss.item()
+    serve_others()
     dist.all_reduce(total)
     return total.item() / answer_count(examples)
 
@@ -112,11 +115,14 @@ def map_examples(
 ) -> list[Tensor]:
     """A tensor for each example, from `function(model, micro-batch)`, on every process's host."""
     places = {example: place for place, example in enumerate(dict.fromkeys(examples))}
-    batches = micro_batches(list(places), max_tokens)
-    own = {}
-    for batch in progress(label, len(batches), batches, leave=False) if label else batches:
-        for example, value in zip(batch, function(model, batch), strict=True):
-            own[places[example]] = value.float().cpu()
+    own, run = {}, partial(function, model)
+    count = len(range(rank(), len(places), world_size()))
+    with progress(label, count, unit="example", leave=False) if label else nullcontext() as bar:
+        for batch, results in in_micro_batches(model, run, list(places), max_tokens):
+            for example, value in zip(batch, results, strict=True):
+                own[places[example]] = value.float().cpu()
+            if bar is not None:
+                bar.update(len(batch))
     values = _from_all_processes(own)
     return [values[places[example]] for example in examples]
 

@@ -27,6 +27,8 @@ class Setup:
     compile: bool = False
     gradient_checkpointing: bool = False
     trains_all_weights: bool = False  # and not a LoRA beside frozen ones
+    lora_rank: int = 0  # of the LoRA that it is going to get, for the estimates of memory
+    lora_targets: tuple[str, ...] = ()
 
 
 # Tokens to a model's inputs, on its device and in its precision.

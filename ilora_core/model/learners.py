@@ -15,7 +15,7 @@ from ilora_core.model.decoding import Settled, generate
 from ilora_core.model.fast.cache import DECODING_FACTOR
 from ilora_core.model.forward import answer_loss, hidden_states, mean_loss
 from ilora_core.model.weights import Model, vocabulary_size, weights_swapped
-from ilora_core.run.gradients import group_by_length
+from ilora_core.run.gradients import in_passes
 
 
 def with_soft_prompt(example: Example, rows: Iterable[int]) -> Example:
@@ -97,8 +97,13 @@ class Learner:
             return
         ranks = pool.selector.new_zeros(len(examples), len(pool.selector))
         lengths = [len(example.prompt_ids) for example in examples]
-        for group in group_by_length(lengths, DECODING_FACTOR * max_tokens):
-            features = prompt_features(self.model, [examples[i] for i in group])
+
+        def features_of(group: list[int]) -> Tensor:
+            return prompt_features(self.model, [examples[i] for i in group])
+
+        for group, features in in_passes(
+            self.model, features_of, lengths, DECODING_FACTOR * max_tokens
+        ):
             ranks[group] = features @ pool.selector.T
         if isinstance(pool, PromptPool):
             prompted = with_pool_prompts(examples, pool.prompts, ranks.topk(pool.top).indices)

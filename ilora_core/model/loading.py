@@ -16,6 +16,7 @@ from unittest import mock
 
 import torch
 import transformers
+from huggingface_hub.utils import are_progress_bars_disabled, enable_progress_bars
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import (
@@ -44,7 +45,7 @@ from ilora_core.model.weights import (
     unwrapped,
     vocabulary_size,
 )
-from ilora_core.run.processes import world_size
+from ilora_core.run.processes import rank, world_size
 
 # Keep the libraries from fetching or sending anything but the named model's own files.
 
@@ -63,6 +64,14 @@ def no_unasked_downloads() -> Iterator[None]:
         _import_bitsandbytes()
     with mock.patch.dict(os.environ, _SWITCHES):
         yield
+
+
+def show_only_download_bars() -> None:
+    """Transformers' switch for its own progress bars turns those of a download off too."""
+    was_shown = not are_progress_bars_disabled()
+    transformers.logging.disable_progress_bar()
+    if was_shown and rank() == 0:
+        enable_progress_bars()
 
 
 def _import_bitsandbytes() -> None:
@@ -108,7 +117,7 @@ def load_model(
     checks.check_tokens(tasks, rows or vocabulary_size(outline), name)
     if lora_names:
         lora_targets(outline, lora_names)
-    if not _is_packed(config):  # else the outline's sizes are not its own
+    if not is_packed(config):  # else the outline's sizes are not its own
         lengths = [soft_tokens + len(e.ids) for task in tasks for e in task.train if will_train]
         check_fit(outline, setup, device_memory(setup.device), max(lengths, default=0))
     if getattr(config, "quantization_config", None) and (setup.shard or setup.quantize):
@@ -138,7 +147,7 @@ def load_model(
     return model
 
 
-def _is_packed(config: PreTrainedConfig) -> bool:
+def is_packed(config: PreTrainedConfig) -> bool:
     """Whether the checkpoint is quantised, and stays so when it is loaded."""
     quantization = getattr(config, "quantization_config", None)
     return bool(quantization and not quantization.get("dequantize"))
@@ -195,7 +204,7 @@ def read_weights(
 
     With `nf4` the layers' weights are held in 4 bits, and computed with in that type.
     """
-    transformers.logging.disable_progress_bar()
+    show_only_download_bars()
     config = load_config(name, revision)
     if nf4:
         outline = load_outline(name, revision, dtype)

@@ -2,16 +2,17 @@
 
 import os
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import psutil
 import torch
 from peft import PeftModel
-from torch import nn
 
 from ilora_core.cli import InputError, say
 from ilora_core.model.fast.cache import DECODING_FACTOR
 from ilora_core.model.inputs import Setup
-from ilora_core.model.weights import Model, all_layers, unwrapped
+from ilora_core.model.targets import lora_targets
+from ilora_core.model.weights import Model, all_layers, language_modules, unwrapped
 from ilora_core.run.processes import world_size
 
 _USABLE = 0.85  # the rest is for the driver, and for the allocator's gaps
@@ -29,6 +30,10 @@ def device_memory(device: torch.device) -> float:
         return torch.mps.recommended_max_memory()
     total = min([psutil.virtual_memory().total, *_container_limits()])
     return total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def free_main_memory() -> float:
+    return min([psutil.virtual_memory().available, *_container_limits()])
 
 
 def _container_limits() -> list[int]:
@@ -51,12 +56,23 @@ def reserve_memory(model: Model, size: float) -> None:
     vars(unwrapped(model))["reserved_bytes"] = size
 
 
-def token_budget(model: Model, setup: Setup, memory: float, most: int) -> int:
-    """The tokens of a micro-batch that fit beside the weights, in training and in decoding."""
+def token_budget(
+    model: Model, setup: Setup, memory: float, most: int, for_decoding: bool = False
+) -> int:
+    """The tokens of a micro-batch that fit beside the weights.
+
+    It is a first guess: a pass that runs out of memory is halved.
+    """
     _require(weight_bytes(model, setup) + getattr(model, "reserved_bytes", 0), memory, setup)
-    training, decoding = _token_bytes(model, setup.gradient_checkpointing)
-    tokens = int(_spare_bytes(model, setup, memory) / max(training, DECODING_FACTOR * decoding))
+    training, decoding = _token_bytes(model, setup)
+    token = max(0 if for_decoding else training, DECODING_FACTOR * decoding)
+    tokens = int(_spare_bytes(model, setup, memory) / token)
     return min(max(tokens // 256 * 256, 256), most)
+
+
+def require_fit(model: Model, setup: Setup, memory: float, trains_all: bool) -> None:
+    weights = weight_bytes(model, setup)
+    _require(4 * weights if trains_all else weights, memory, setup)  # a gradient and two moments
 
 
 def check_fit(model: Model, setup: Setup, memory: float, longest: int) -> None:
@@ -64,9 +80,7 @@ def check_fit(model: Model, setup: Setup, memory: float, longest: int) -> None:
 
     `longest` counts the tokens of the longest example to be trained on, which is never split.
     """
-    weights = weight_bytes(model, setup)
-    trains_all = longest > 0 and setup.trains_all_weights
-    _require(4 * weights if trains_all else weights, memory, setup)  # a gradient and two moments
+    require_fit(model, setup, memory, trains_all=longest > 0 and setup.trains_all_weights)
     if longest > longest_that_fits(model, setup, memory):
         fixes = [*_ways_to_shrink(setup), "a lower --max-prompt-tokens"]
         if not setup.gradient_checkpointing:
@@ -77,12 +91,12 @@ def check_fit(model: Model, setup: Setup, memory: float, longest: int) -> None:
 
 def longest_that_fits(model: Model, setup: Setup, memory: float) -> int:
     """The tokens of the longest example that there is room to train on, and to decode."""
-    token = max(_token_bytes(model, setup.gradient_checkpointing))
+    token = max(_token_bytes(model, setup))
     return max(int(_spare_bytes(model, setup, memory) / token), 0)
 
 
 def _spare_bytes(model: Model, setup: Setup, memory: float) -> float:
-    trained = 0
+    trained = setup.lora_rank * sum(map(sum, _lora_shapes(model, setup)))
     if setup.trains_all_weights:
         trained = model.num_parameters()
     elif isinstance(model, PeftModel):
@@ -112,27 +126,39 @@ def weight_bytes(model: Model, setup: Setup) -> float:
     return whole + splittable
 
 
-def _token_bytes(model: Model, is_checkpointed: bool) -> tuple[float, float]:
+def _token_bytes(model: Model, setup: Setup) -> tuple[float, float]:
     """What a token takes in training, and in decoding."""
     config, size = model.config.get_text_config(), model.dtype.itemsize
     width, depth = config.hidden_size, len(all_layers(model))
     inner = getattr(config, "intermediate_size", None) or getattr(config, "d_ff", 4 * width)
     if isinstance(inner, list):  # one for each layer
         inner = max(inner)
-    lora_inputs = sum(A.in_features for A in _lora_a_layers(model)) / depth
+    lora_inputs = sum(inputs for inputs, _ in _lora_shapes(model, setup)) / depth
     # For its backward pass a layer keeps at most, per token: in float32 the inputs of two norms and
     # of each LoRA; queries, keys, values and their result; and three feed-forward vectors.
     layer = 4 * (2 * width + max(lora_inputs, 2 * width)) + size * (4 * width + 3 * inner)
-    kept = 2 * layer + depth * size * width if is_checkpointed else depth * layer
+    kept = 2 * layer + depth * size * width if setup.gradient_checkpointing else depth * layer
     # A KL holds two models' logits, and in float32 their log-probabilities and a gradient.
     logits = (2 * size + 3 * 4) * config.vocab_size
     cache = size * (2 * depth * width + 4 * width + 3 * inner)
     return kept + logits, cache
 
 
-def _lora_a_layers(model: Model) -> list[nn.Linear]:
-    modules = model.named_modules()
-    return [layer for name, layer in modules if ".lora_A." in name and isinstance(layer, nn.Linear)]
+def _lora_shapes(model: Model, setup: Setup) -> list[tuple[int, int]]:
+    """The inputs and outputs of each layer that has a LoRA, or is going to get one."""
+    if isinstance(model, PeftModel):
+        layers = [module for module in model.modules() if getattr(module, "lora_A", None)]
+    elif setup.lora_rank and setup.lora_targets:
+        names = tuple(
+            f".{name}" for name in lora_targets(model, setup.lora_targets)["target_modules"]
+        )
+        layers = [
+            module for name, module in language_modules(model).items() if f".{name}".endswith(names)
+        ]
+    else:  # on queries and values alone, which `_token_bytes` allows for anyway
+        layers = []
+    sized: list[Any] = [layer for layer in layers if hasattr(layer, "in_features")]
+    return [(layer.in_features, layer.out_features) for layer in sized]
 
 
 def _require(needed: float, memory: float, setup: Setup) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import cast
 
 import torch
-from peft.tuners.lora import Linear, LoraLayer, ParamWrapper
+from peft.tuners.lora import Linear, LoraLayer
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
@@ -17,7 +17,7 @@ from ilora_core.model.weights import Model
 
 def lora_matrices(model: Model) -> dict[str, nn.Linear]:
     """LoRA's A in each linear layer, by the layer's name. Embeddings are left out."""
-    if any(isinstance(module, ParamWrapper) for module in model.modules()):
+    if any(type(module).__name__ == "ParamWrapper" for module in model.modules()):
         attention = {
             name.split(".")[-1] for name, m in model.named_modules() if _is_attention(name, m)
         }

@@ -7,9 +7,10 @@ and requests, and then answers them. A base model also goes on from its start to
 import json
 import math
 import re
+import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import cycle, islice, product, takewhile
 from os.path import commonprefix
 from pathlib import Path
@@ -18,13 +19,12 @@ from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from ilora_core.cli import InputError, say
-from ilora_core.data.documents import sentences
 from ilora_core.data.examples import Example, Seed, draw
 from ilora_core.data.template import encode, text_start
 from ilora_core.data.tokens import answered_examples, encode_prompts, prompt_examples
 from ilora_core.model.decoding import sample
 from ilora_core.model.weights import Model
-from ilora_core.run.processes import gather
+from ilora_core.run.processes import gather, progress, rank
 from ilora_core.run.storage import broadcast_file, write_text
 from ilora_core.scoring.questions import as_asked, is_built_in
 
@@ -40,6 +40,7 @@ _SUBJECTS = [
 ]  # fmt: skip
 _REQUEST = "{title}\n{sentence}\n\nWrite one short question that this text answers."
 _QUESTION_WORDS = ["What", "Which", "Who", "What", "When", "How"]
+_SENTENCES_A_PART = 32
 _SENTENCE_END = re.compile(r"(?<=\?)|(?<=[.!])\s|\n")
 
 
@@ -60,6 +61,8 @@ def own_samples(
     Half are drawn from any `prompts`. Of the rest, every second one follows the `system` prompt.
     Repeated samples are left out, and so are empty and looping ones if there are others.
     """
+    with tqdm.external_write_mode():  # above a training bar, and not inside it
+        say(f"The model writes up to {count} samples of its own")
     writer = _Writer(model, tokenizer, seed, limit, max_tokens, chat_template)
     shuffled = draw(prompts, len(prompts), (*seed, "given"))
     samples = writer.replies(list(islice(cycle(shuffled), math.ceil(count / 2))), temperature=1)
@@ -70,27 +73,22 @@ def own_samples(
     asked += prompt_examples(tokenizer, texts[1::2], chat_template, writer.room)
     written = list(dict.fromkeys(samples + writer.replies(asked)))
     # If the model does nothing but loop, that is still what there is to keep of it.
-    samples = [e for e in written if e.answer and not _is_looping(e.answer_ids)] or written
-    with tqdm.external_write_mode():  # above a training bar, and not inside it
-        say(f"The model wrote {len(samples)} samples of its own")
-    return samples
+    return [e for e in written if e.answer and not _is_looping(e.answer_ids)] or written
 
 
 def questions_about(
     model: Model,
     tokenizer: PreTrainedTokenizerBase,
-    windows: Sequence[Example],
     count: int,
-    seed: Seed,
     max_tokens: int,
+    facts: Sequence[tuple[str, str]],
+    seed: Seed,
 ) -> list[Example]:
-    """Up to `count` questions on each sentence of a text, as chats.
+    """Up to `count` questions on each sentence, as chats. A fact is a title and a sentence.
 
     The answer to each is that sentence itself, so that the model can invent no fact.
     """
     writer = _Writer(model, tokenizer, seed, 24, max_tokens, chat_template=True)
-    facts = list(dict.fromkeys((w.prompt, fact) for w in windows for fact in sentences(w)))
-    say(f"The model writes up to {count} questions on each of {len(facts)} sentences")
     requests = [_REQUEST.format(title=title, sentence=fact).lstrip() for title, fact in facts]
     words = list(islice(cycle(_QUESTION_WORDS), count))
     openings = encode(tokenizer, words)
@@ -101,6 +99,28 @@ def questions_about(
         if question := re.match(r"[^\n?？]{8,}[?？]", word + writer.text_after(start, ids)):
             pairs.append(Example(question[0], fact))
     return answered_examples(tokenizer, list(dict.fromkeys(pairs)), writer.room)
+
+
+def in_parts(
+    write: Callable[[Sequence[tuple[str, str]], Seed], list[Example]],
+    windows: Sequence[Example],
+    seed: Seed,
+    path: Path,
+) -> list[Example]:
+    """Write the questions on a text's sentences, a few at a time, which a resumed run keeps."""
+    facts = list(dict.fromkeys((w.prompt, fact) for w in windows for fact in w.sentences))
+    parts, questions = path.with_name(f".{path.stem}-parts"), []
+    with progress("write questions", len(facts), unit="sentence") as bar:
+        for first in range(0, len(facts), _SENTENCES_A_PART):
+            own = facts[first : first + _SENTENCES_A_PART]
+            questions += saved_samples(
+                parts / f"{first}.jsonl", partial(write, own, (*seed, first))
+            )
+            bar.update(len(own))
+    questions = saved_samples(path, lambda: questions)
+    if rank() == 0:
+        shutil.rmtree(parts, ignore_errors=True)
+    return questions
 
 
 @dataclass

@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
@@ -12,12 +13,18 @@ from peft import PeftModel, PromptTuningConfig, set_peft_model_state_dict
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from ilora_core.cli import loading
 from ilora_core.model.adapters import BASE_DIGEST
 from ilora_core.model.learners import AdapterPool, Learner, PromptPool, TaskAdapters
 from ilora_core.model.targets import task_type
+from ilora_core.model.tokenizer import load_config, load_tokenizer, read_tokenizer
 from ilora_core.model.weights import (
     Model,
     as_named_in,
@@ -33,10 +40,8 @@ from ilora_core.run.base_model import local_folder, model_digest
 # Not every file: a second copy of the old weights, as in onnx/, would pass for the tuned model.
 _OTHERS = ["*processor*_config.json", "LICENSE*", "NOTICE*"]
 _TOKENIZER = ["tokenizer*", "vocab*", "merges.txt", "tekken.json", "*.model", "*.tiktoken", "*.spm"]
-# A tokenizer or a processor that is saved anew has no use for these, and they would overrule it.
-_OVERRULING = [
-    "special_tokens_map.json", "added_tokens.json", "chat_template.*", "additional_chat_templates/*"
-]  # fmt: skip
+_TOKENIZER += ["special_tokens_map.json", "added_tokens.json"]
+_TEMPLATES = ["chat_template.*", "additional_chat_templates/*"]
 
 
 def base_folder(name: str, revision: str | None) -> Path:
@@ -44,7 +49,7 @@ def base_folder(name: str, revision: str | None) -> Path:
     if Path(name).is_dir():
         return Path(name)
     with loading(f"the tokenizer's and processor's files of {name}"):
-        patterns = _OTHERS + _TOKENIZER + _OVERRULING
+        patterns = ["*config.json", *_OTHERS, *_TOKENIZER, *_TEMPLATES]
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
 
 
@@ -57,16 +62,77 @@ def _copy(source: Path, folder: Path, patterns: list[str]) -> None:
 
 
 def copy_tokenizer(source: Path, folder: Path) -> None:
-    _copy(source, folder, _TOKENIZER + _OVERRULING)
+    _copy(source, folder, _TOKENIZER + _TEMPLATES)
 
 
-def copy_side_files(base: Path, folder: Path, changed: PreTrainedTokenizerBase | None) -> None:
-    """Copy the processor's files, the licence and the tokenizer, unless that was `changed`."""
-    _copy(base, folder, _OTHERS + _TOKENIZER)
-    if changed is None:
-        _copy(base, folder, _OVERRULING)
-    else:
-        changed.save_pretrained(folder)
+def _edit(path: Path, changes: dict[str, Any], only_present: bool = False) -> None:
+    """Change some keys of a JSON file. One that needs no change stays the same to the byte."""
+    if path.is_file():
+        old = json.loads(path.read_bytes())
+        new = old | {key: value for key, value in changes.items() if key in old or not only_present}
+        if new != old:
+            path.write_text(json.dumps(new, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def copy_base_files(
+    base: Path, folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
+) -> None:
+    """Give saved weights the base model's other files, with only the keys changed that must change.
+
+    This version of Transformers would write them in a form that older ones, Ollama and mlx-lm
+    misread. For one, it moves `rope_theta`, and they then take a wrong value with no warning.
+    """
+    original, settings = load_config(str(base), None), model.generation_config
+    if original.model_type == model.config.model_type:  # else it was tuned without its towers
+        stored = json.loads((base / "config.json").read_bytes())
+        config = _with_changes(stored, original, model.config)
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    _copy(base, folder, ["generation_config.json", *_OTHERS, *_TOKENIZER, *_TEMPLATES])
+    _edit(folder / "generation_config.json", {"eos_token_id": settings.eos_token_id})
+
+    own, path = load_tokenizer(str(base), None, False), folder / "tokenizer_config.json"
+    if not path.exists():  # as in GPT-2's first files
+        path.write_text("{}", encoding="utf-8")
+    if own.get_vocab() != tokenizer.get_vocab():  # an adapter has added tokens
+        tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
+        added = {str(n): t.__getstate__() for n, t in tokenizer.added_tokens_decoder.items()}
+        _edit(path, {"added_tokens_decoder": added}, only_present=True)
+        _edit(folder / "added_tokens.json", tokenizer.get_added_vocab())
+    roles = tokenizer.special_tokens_map.items()
+    changed = {role: token for role, token in roles if own.special_tokens_map.get(role) != token}
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        _edit(folder / name, changed)
+    if tokenizer.chat_template != own.chat_template:
+        _write_template(folder, tokenizer.chat_template)
+
+
+def _with_changes(
+    stored: dict[str, Any], before: PreTrainedConfig, config: PreTrainedConfig
+) -> dict[str, Any]:
+    """A config.json as it was stored, with the values that merging an adapter has changed."""
+    stored = {key: value for key, value in stored.items() if key != "quantization_config"}
+    for key in ("tie_word_embeddings", "vocab_size", "eos_token_id"):
+        if (value := config.to_dict().get(key)) != before.to_dict().get(key):
+            stored[key] = value
+    for key in {"dtype", "torch_dtype"} & stored.keys() or ["torch_dtype"]:
+        stored[key] = str(config.dtype).removeprefix("torch.")
+    for name in config.sub_configs:
+        if isinstance(stored.get(name), dict):
+            getattr(config, name).dtype = config.dtype
+            stored[name] = _with_changes(stored[name], getattr(before, name), getattr(config, name))
+    return stored
+
+
+def _write_template(folder: Path, template: str | dict[str, str]) -> None:
+    """Put a chat template in every place where some program looks for one."""
+    templates = template if isinstance(template, dict) else {"default": template}
+    shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
+    (folder / "chat_template.json").unlink(missing_ok=True)
+    for name, source in templates.items():
+        file = "chat_template" if name == "default" else f"additional_chat_templates/{name}"
+        (folder / file).parent.mkdir(exist_ok=True)
+        (folder / f"{file}.jinja").write_text(source, encoding="utf-8")
+    _edit(folder / "tokenizer_config.json", {"chat_template": templates["default"]}, True)
 
 
 def unused_weights(model: PreTrainedModel, name: str, revision: str | None) -> dict[str, Tensor]:
@@ -117,10 +183,9 @@ def _save_whole_model(model: Model, folder: Path) -> None:
     copies = {w.data_ptr(): w.to("cpu", copy=True) for w in weights.values()}  # ties stay tied
     weights = {name: copies[weight.data_ptr()] for name, weight in weights.items()}
     save_model(model, folder, weights)
-    tokenizer = AutoTokenizer.from_pretrained(
-        model.name_or_path, revision=getattr(model, "revision", None), trust_remote_code=False
+    read_tokenizer(str(model.name_or_path), getattr(model, "revision", None)).save_pretrained(
+        folder
     )
-    tokenizer.save_pretrained(folder)
 
 
 def save_model(model: Model, folder: Path, weights: dict[str, Tensor]) -> None:

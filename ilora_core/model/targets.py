@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from peft import LoraConfig, PeftModel
-from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -71,6 +70,11 @@ def _default_targets(linear: Iterable[str]) -> list[str]:
 
 def expert_names(model: PreTrainedModel) -> list[str]:
     """The names that PEFT takes for this model's router and experts, if its all-linear has them."""
+    if not any(name.endswith("experts.gate_up_proj") for name, _ in model.named_parameters()):
+        return []
+    # This is private to PEFT, so only a model with experts depends on it.
+    from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
+
     for names in _EXPERTS:
         trial = LoraConfig(target_modules=names)
         convert_peft_config_for_transformers(trial, model, conversions=None)

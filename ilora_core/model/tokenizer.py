@@ -1,6 +1,7 @@
 """Load a model's tokenizer, with the token that ends an answer as its `eos_token`."""
 
 import json
+from importlib.util import find_spec
 from pathlib import Path
 
 import transformers
@@ -8,12 +9,13 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 from transformers.utils import cached_file
 
 from ilora_core.cli import InputError, loading
-from ilora_core.data.template import ChatTemplate
+from ilora_core.data.template import ChatTemplate, without_thinking
 
 
 def load_config(name: str, revision: str | None) -> PreTrainedConfig:
     """The config of a causal or an encoder-decoder language model."""
     transformers.logging.set_verbosity_error()
+    _refuse_run_or_adapter(name)
     with loading(f"--model {name}"):
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     # A config may name kernels, such as flash_attention_2, which would be fetched from the Hub.
@@ -34,14 +36,36 @@ def load_config(name: str, revision: str | None) -> PreTrainedConfig:
     return config
 
 
+def _refuse_run_or_adapter(name: str) -> None:
+    export = f"for a whole model, use the result of `export.py {name}`"
+    if Path(name, "log.jsonl").is_file() and Path(name, "predictions").is_dir():
+        fix = f"to train it further, pass --continue-from {name} in its place; {export}"
+        raise InputError(f"--model {name} is a run, and not a model; {fix}")
+    if Path(name, "adapter_config.json").is_file() and not Path(name, "config.json").exists():
+        fix = f"to train it further, pass its base as --model, with --init-adapter {name}; {export}"
+        raise InputError(f"--model {name} is an adapter, and not a model; {fix}")
+
+
+def read_tokenizer(name: str, revision: str | None) -> PreTrainedTokenizerBase:
+    """Where mistral-common is installed, Transformers would give one that has no chat template."""
+    options = {"mistral_format": False} if find_spec("mistral_common") else {}
+    return AutoTokenizer.from_pretrained(
+        name, revision=revision, trust_remote_code=False, **options
+    )
+
+
 def load_tokenizer(
-    name: str, revision: str | None, chat_template: bool, adapter: str | Path | None = None
+    name: str,
+    revision: str | None,
+    chat_template: bool,
+    adapter: str | Path | None = None,
+    thinking: bool = True,
 ) -> PreTrainedTokenizerBase:
     """The model's tokenizer. An adapter's own tokenizer and chat template take the base's place."""
     config = load_config(name, revision)
     tokenizer: PreTrainedTokenizerBase
     with loading(f"--model {name}"):
-        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+        tokenizer = read_tokenizer(name, revision)
         template = tokenizer.chat_template
         if not template and config.get_text_config() is not config:
             template = _processor_template(name, revision)
@@ -60,6 +84,8 @@ def load_tokenizer(
             if not template:
                 raise ValueError("it has none")
             tokenizer.eos_token = ChatTemplate(tokenizer).end_of_turn()
+            if not thinking:
+                tokenizer.chat_template = without_thinking(tokenizer)
     return tokenizer
 
 
@@ -76,4 +102,4 @@ def _adapter_tokenizer(folder: str | Path | None) -> PreTrainedTokenizerBase | N
     if not folder or not Path(folder, "tokenizer_config.json").exists():
         return None
     with loading(f"the tokenizer in {folder}", "restore its files"):
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return read_tokenizer(str(folder), None)

@@ -63,6 +63,11 @@ def _is_hub_name(model: str) -> bool:
     return re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model) is not None
 
 
+def original_of(model: str) -> str:
+    """The model that a name such as lab/Model-7B-bnb-4bit is a 4-bit or 8-bit copy of."""
+    return re.sub(r"(?i)(-unsloth)?(-bnb)?-([48]-?bit|nf4)$", "", model)
+
+
 def require_same_base(
     what: str, model: str, trained_on: str, revision: str | None, digest: str | None = None
 ) -> None:
@@ -74,7 +79,11 @@ def require_same_base(
     fix = f"pass --model {trained_on}, or the place that it has moved to"
     if digest and digest != trained_on:  # it was a folder
         is_same = digest == model_digest(str(folder or model))
-    elif model == trained_on:
+    elif (
+        model == trained_on
+        or original_of(trained_on) != trained_on
+        and Path(model).name == Path(original_of(trained_on)).name
+    ):
         is_same = True
     elif folder and original:
         is_same = _has_same_weights(folder, original)

@@ -12,7 +12,13 @@ from ilora_core.run.base_model import run_of
 from ilora_core.run.migration import system_prompt_in_card
 
 _SYSTEM_FILE = "system_prompt.txt"
-_SYSTEM_ADVICE = "It was tuned under this system prompt, so start each chat with it:"
+_SYSTEM_ADVICE = f"Start each chat with the system prompt that it was tuned under ({_SYSTEM_FILE}):"
+_CHAT_ADVICE = "Prompt it through its chat template, as `apply_chat_template` and most servers do."
+_PLAIN_ADVICE = "It was tuned on plain prompts, so give it a prompt as it is, with no chat markup."
+_GREEDY = (
+    "Its scores are those of greedy decoding, which always takes the likeliest token. For the same "
+    "answers, pass `do_sample=False` or a temperature of 0, and no repetition penalty."
+)
 
 
 def write_card(
@@ -34,6 +40,8 @@ def write_card(
     elif facts.get("verdict"):
         rows.append(["Verdict", " ".join(facts["verdict"])])
     lines = ["---", *header, "---", "", *table_lines(rows, markdown=True)]
+    if "method" in facts:
+        lines += ["", _CHAT_ADVICE if facts["chat_template"] else _PLAIN_ADVICE, "", _GREEDY]
     if system := facts.get("system"):
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", system))])
         lines += ["", _SYSTEM_ADVICE, "", f"{fence}text", system, fence]
@@ -59,6 +67,7 @@ def _facts(learner: Path) -> dict[str, Any]:
     if name in tasks:  # else one stage learned them all
         tasks = tasks[: tasks.index(name) + 1]
     facts = {"method": config["method"], "tasks": tasks, "system": results.get("system")}
+    facts["chat_template"] = config["chat_template"]
     if learner.resolve() == stage and number == str(len(results.get("stages", []))):
         facts["verdict"] = results.get("verdict")  # which is on the run's last learner alone
     return facts

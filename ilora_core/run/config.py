@@ -28,6 +28,7 @@ _OF_THE_COMMAND = ("given", "from_demo")  # these settings say how it was typed,
 FOLLOW_THE_DATA = {"max_prompt_tokens", "max_answer_tokens"}
 # A run that continues another may change these, as that run's verdict may have advised.
 GUARDS = {"own_samples", "kl_weight", "keep_prompts", "sample_tokens", "replay_share", "questions"}
+GUARDS |= {"train_all", "keep_old_answers", "thinking"}
 
 
 def make_config(settings: Flags, digests: dict[str, str]) -> Flags:
@@ -63,6 +64,13 @@ def kept_prompts_path(folder: Path, config: Flags) -> Path:
     """Where a run keeps its copy of the --keep-prompts file."""
     name = Path(config["keep_prompts"]).name
     return folder / "samples" / f"prompts-{config['digests']['keep_prompts'][:6]}" / name
+
+
+def require_base_model(folder: Path | str, stored: Flags, given: Flags) -> None:
+    base = Path(stored["model"])  # a folder is stored by its absolute path, unlike a Hub name
+    if base.is_absolute() and not base.exists() and not given.get("model"):
+        cause = f"the base model of {folder} is no longer at {base}"
+        raise InputError(f"{cause}; pass its present place as --model")
 
 
 def flag_name(key: str) -> str:

@@ -1,7 +1,7 @@
 """The run folder: claiming it for a new, resumed or continued run, and letting it go."""
 
+import json
 import os
-import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,7 @@ from torch import Tensor
 from ilora_core.cli import Flags, InputError, as_typed, say
 from ilora_core.data.examples import Task
 from ilora_core.data.tasks import digest, task_name
-from ilora_core.files import lock, unlock
+from ilora_core.files import copy, lock, unlock
 from ilora_core.run.base_model import model_digest
 from ilora_core.run.config import (
     FOLLOW_THE_DATA,
@@ -95,6 +95,7 @@ class Run:
     _tracker: Tracker | None = None
     _step_started: float = field(default_factory=time.perf_counter)
     _step: int = 0
+    _bar: Any = None  # the progress of this task
     _theta: Tensor | None = None
     _validation_due: Callable[[], float] | None = None  # at the end of this step
     _validation_losses: list[float] = field(default_factory=list)  # of this task
@@ -127,7 +128,6 @@ def open_run(settings: Flags, tasks: Sequence[Task]) -> Run:
         return run
     if gather((run.folder / "config.json").exists())[0]:
         store_tasks(run.folder, tasks)  # a run that has no rows yet gets them before its new config
-        run.config["inherited_tasks"] = read_config(run.folder)["inherited_tasks"]
     if run.checkpoint:
         _require_scores(run, run.folder, "delete its checkpoint files to train again")
     elif settings["continue_from"]:
@@ -148,8 +148,10 @@ def _as_read(task: Task) -> Task:
 def _require_scores(run: Run, folder: Path, otherwise: str) -> None:
     """The stages before the checkpoint's cannot be scored again, since their weights are gone."""
     past = range(1, run.first_task + 1)
-    specs = enumerate(run.config["tasks"][: run.first_task], 1)
-    learned = [f"{k}-{task_name(spec)}.jsonl" for k, spec in specs if not spec.endswith(":loss")]
+    stages = enumerate(run._tasks[: run.first_task], 1)
+    learned = [
+        f"{k}-{task.name}.jsonl" for k, task in stages if task.test and task.metric != "loss"
+    ]
     for name in [*run.checkpoint.get("predictions", []), *learned]:
         path = folder / "predictions" / name
         if name.split("-")[0] in map(str, past) and not gather(path.exists())[0]:
@@ -214,6 +216,8 @@ def open_folder(settings: Flags, digests: dict[str, str], free: Set[str] = froze
         fix = "choose another --out, or undo the edit"
         raise InputError(f"{folder} holds a run from before this script was edited; {fix}")
     results = broadcast_json(folder / "results.json", "format", "method")
+    if "inherited_tasks" in config:
+        config["inherited_tasks"] = stored["inherited_tasks"]
     if results:
         config["versions"] = stored["versions"]
         return Run(folder, settings, config, results, {}, 0)
@@ -243,12 +247,13 @@ def begin(run: Run) -> None:
     if tasks:
         store_tasks(run.folder, tasks)
     if prompts := run.config.get("keep_prompts"):
-        write_once(kept_prompts_path(run.folder, run.config), partial(shutil.copyfile, prompts))
+        write_once(kept_prompts_path(run.folder, run.config), partial(copy, Path(prompts)))
     if run.checkpoint.get("inherited"):
         earlier = Path(run.config["continue_from"])
+        for task in tasks:
+            _inherit_predictions(earlier, run.folder, task)
         for pattern in _INHERITED:
             for path in earlier.glob(pattern):
-                copy = shutil.copytree if path.is_dir() else shutil.copyfile
                 write_once(run.folder / path.relative_to(earlier), partial(copy, path))
     with (run.folder / "log.jsonl").open("ab+") as log:
         log.truncate(min(log.tell(), run.checkpoint.get("log_bytes", 0)))
@@ -256,6 +261,16 @@ def begin(run: Run) -> None:
         run._lines = sum(1 for _ in log)
     if run.config["report"] != "none":
         run._tracker = Tracker(run.config["report"], run.folder, run.config, run._lines)
+
+
+def _inherit_predictions(earlier: Path, folder: Path, task: Task) -> None:
+    """Copy a task's predictions less its retired rows, so that all stages score the same rows."""
+    retired = {e.prompt for e in task.retired} - {e.prompt for e in task.test}
+    for path in earlier.glob("predictions/*.jsonl") if retired else []:
+        if path.stem.partition("-")[2] == task.name:
+            lines = path.read_bytes().splitlines(keepends=True)
+            kept = b"".join(line for line in lines if json.loads(line)["prompt"] not in retired)
+            write_once(folder / "predictions" / path.name, partial(Path.write_bytes, data=kept))
 
 
 def track(run: Run, group: str, values: Mapping[str, object]) -> None:

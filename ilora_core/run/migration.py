@@ -24,22 +24,20 @@ from torch import Tensor
 from ilora_core.cli import Flags, InputError, say
 from ilora_core.data.examples import Example, Task, demo_stream, draw_fraction
 from ilora_core.data.layouts import Fields, UnusedField
+from ilora_core.data.overlap import giving_away, trained_in, untrained, without, without_scored
 from ilora_core.data.splits import Splits, read_splits, task_sources
 from ilora_core.data.tables import file_format, read_text
 from ilora_core.data.tasks import (
-    apart_from,
     document_task,
     fields_of,
     held_out_splits,
-    prompts_in,
     sample_rows,
     sampling_of,
     split_digests,
     task_name,
-    untrained,
     with_source,
-    without_scored,
 )
+from ilora_core.data.turns import plain_prompt, turn
 from ilora_core.run.script import script_version
 from ilora_core.run.storage import broadcast_file
 
@@ -92,7 +90,12 @@ _FORMAT_1: dict[str, Flags] = {
 }
 # What a run of format 1 or 2 had, in the same way.
 _FORMAT_2: dict[str, Flags] = {
-    "continual": {"own_samples": 0, "takes_all_tasks": False, "inherited_tasks": 0},
+    "continual": {
+        "own_samples": 0,
+        "takes_all_tasks": False,
+        "inherited_tasks": 0,
+        "train_all": None,
+    },
     "lama": {"own_answers": False},
 }
 # With these, ilora.py takes the steps that er.py took with own samples.
@@ -139,6 +142,9 @@ def _to_format_3(config: Flags) -> Flags:
             del config["kl_weight"]
             config["chosen"] = [name for name in config["chosen"] if name != "own_samples"]
     defaults = _FORMAT_2.get(config["study"], {}) | _FORMAT_2.get(config["method"], {})
+    if config["study"] == "continual":
+        defaults["keep_old_answers"] = bool(config.get("preset"))
+        defaults["thinking"] = bool(config.get("chat_template"))  # its template stayed as it is
     return defaults | config | {"format": FORMAT}
 
 
@@ -182,10 +188,11 @@ def tasks_from_files(folder: Path, config: Flags, flags: Flags) -> list[Task]:
     for spec in config["tasks"]:
         name = task_name(spec)
         task = _task_from_files(folder, config, flags, name, spec.rpartition(":")[2])
-        tasks.append(task if _scored_rows(folder, config, name) else apart_from(tasks, task))
-    scored = {(e.prompt, e.answer) for task in tasks if task.split != "train" for e in task.test}
+        if task.split != "train" and not _scored_rows(folder, config, name):
+            task = replace(task, test=without(task.test, trained_in(tasks, task.test)) or task.test)
+        tasks.append(task)
     for number, task in enumerate(tasks):
-        train = [e for e in task.train if (e.prompt, e.answer) not in scored] or task.train
+        train = without(task.train, giving_away(task.train, tasks)) or task.train
         if count := len(task.train) - len(train):
             say(f"{task.name}: {count} rows are left out, as another task is scored on them")
         tasks[number] = replace(task, train=train)
@@ -210,12 +217,12 @@ def _task_from_files(folder: Path, config: Flags, flags: Flags, name: str, metri
     test = [today or then for today, then in zip(found, scored, strict=True)] or task.test
     if not is_same:
         say(f"{name}: {source} now gives other rows than {folder} had, and those are used")
-    if not is_same and scored and not task.train[0].is_text:
+    if not is_same and scored and not task.is_text:
         task = _split_as_then(name, metric, splits | {config["split"]: test}, config, test)
     task = with_source(replace(task, test=test, digests=digests), source, fields)
     # Where the release read such a file as today's code does, other rows mean that it was edited.
     was_misread = config["versions"]["reader"] < 3 or file_format(source) == ".xlsx"
-    is_edited = not task.train[0].is_text and not (was_misread and _differ(scored, test))
+    is_edited = not task.is_text and not (was_misread and _differ(scored, test))
     return replace(task, source_digest="") if is_edited and not is_same else task
 
 
@@ -245,8 +252,9 @@ def _split_as_then(
 ) -> Task:
     """A task with the rows that its release held out, and that trains on none of those."""
     sampling, seed, split = sampling_of(config), config["data_seed"], config["split"]
-    if splits["train"][0].is_text:
-        return document_task(name, metric, splits, sampling)
+    if splits["train"][0].is_text:  # its documents had no end token
+        as_then = {s: [replace(e, ends_text=False) for e in rows] for s, rows in splits.items()}
+        return document_task(name, metric, as_then, sampling)
     if "test" not in splits:
         train, test = _hold_out(splits["train"], "test", config)
         splits = splits | {"train": train, "test": test}
@@ -257,7 +265,8 @@ def _split_as_then(
     is_training_score = {e.prompt for e in train} <= {e.prompt for e in test}
     apart = [] if is_training_score else test
     if config["versions"]["reader"] == 3 or scored:  # it left rows out before it drew its sample
-        train = without_scored(train, apart)
+        prompts = {example.prompt for example in apart}
+        train = [example for example in train if prompts.isdisjoint(_prompts_in(example))]
     sample = sample_rows(train, sampling.max_train, (seed, name, "train"))
     train = without_scored(sample, apart) or sample
     if len(train) < len(sample):
@@ -287,12 +296,19 @@ def _hold_out(
         hashes: dict[str, bytes] = {}  # of the longest chat that goes on from each prompt
         for example in sorted(rows, key=lambda e: (len(e.prompt), e.prompt)):
             digest = hashlib.sha256(f"{seed, split}{example.prompt}".encode()).digest()
-            hashes |= dict.fromkeys(prompts_in(example), digest)
+            hashes |= dict.fromkeys(_prompts_in(example), digest)
         distinct = sorted({hashes[example.prompt] for example in rows})
         highest = distinct[max(round(len(distinct) / 10), 1) - 1]
         others = [example for example in rows if hashes[example.prompt] > highest]
-        held = {e.prompt for e in rows} - {prompt for e in others for prompt in prompts_in(e)}
+        held = {e.prompt for e in rows} - {prompt for e in others for prompt in _prompts_in(e)}
     return [e for e in rows if e.prompt not in held], [e for e in rows if e.prompt in held]
+
+
+def _prompts_in(example: Example) -> list[str]:
+    """Every prompt that an example answers, to the letter, which is how 0.3.0 compared them."""
+    turns = [turn(role, text) for role, text in example.turns]
+    answers = [n for n, message in enumerate(turns) if n and message["role"] == "assistant"]
+    return [*(plain_prompt(turns[:n]) for n in answers), example.prompt]
 
 
 def _scored_rows(folder: Path, config: Flags, name: str) -> list[Example]:

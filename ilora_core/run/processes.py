@@ -7,6 +7,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
@@ -15,7 +16,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterable
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,7 +24,7 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
-from ilora_core.cli import InputError, is_out_of_memory, run_command
+from ilora_core.cli import InputError, is_out_of_memory, run_command, say
 
 # Keep the processes in step when each holds only a shard of every layer.
 #
@@ -85,8 +86,11 @@ def device(name: str | None = None) -> torch.device:
     """The device of that name, or else CUDA, MPS or the CPU. "cuda" is this process's card."""
     if not name and torch.cuda.is_available():
         name = "cuda"
+    elif not name and os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        name = "cpu"  # which is how a user asks for no GPU, on a Mac too
     elif not name:  # no backend joins several processes on a Mac's GPU
         name = "mps" if torch.backends.mps.is_available() and world_size() == 1 else "cpu"
+        _name_unusable_card()
     try:
         chosen = torch.device(name)
         is_present = torch.get_device_module(chosen).is_available()
@@ -95,10 +99,37 @@ def device(name: str | None = None) -> torch.device:
     if not is_present:
         raise InputError(f"--device {name}: torch finds no such device here; try --device cpu")
     if chosen.type == "cuda":
-        return _cuda_card(chosen.index)
+        card = _cuda_card(chosen.index)
+        _require_kernels(card.index)
+        return card
     if chosen.type == "mps" and world_size() > 1:
         raise InputError("--device mps serves one process; start one, or pass --device cpu")
     return chosen
+
+
+@cache
+def _name_unusable_card() -> None:
+    """Say once why a run takes the CPU, if the driver lists an NVIDIA card."""
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+        listed = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True)
+        card, _, driver = listed.stdout.strip().split("\n")[0].rpartition(", ")
+        build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+        say(
+            f"torch cannot use your {card}, so this runs on the CPU. It was built {build}, and the "
+            f"driver is {driver}; install the torch that pytorch.org names for that driver"
+        )
+
+
+def _require_kernels(index: int) -> None:
+    """torch offers a card that is older than all its kernels, and then fails at the first step."""
+    built = [int(found[1]) for found in re.finditer(r"sm_(\d+)", str(torch.cuda.get_arch_list()))]
+    if not built:  # as with AMD's cards
+        return
+    major, minor = torch.cuda.get_device_capability(index)
+    if 10 * major + minor < min(built):
+        cause = f"this build of torch has no kernels for your {torch.cuda.get_device_name(index)}"
+        raise InputError(f"{cause}; install its build for CUDA 12.6, or pass --device cpu")
 
 
 def _cuda_card(index: int | None) -> torch.device:
@@ -202,8 +233,8 @@ def progress(label: str, total: int, items: Iterable[Any] | None = None, **optio
 
 _RESUMES = "the same command resumes from the last checkpoint"
 _LESS_MEMORY = (
-    "pass a lower --micro-batch-tokens. ilora.py and baselines/ also take "
-    "--gradient-checkpointing, --shard on several GPUs and, in a new run, --quantize nf4"
+    "ilora.py and baselines/ take --gradient-checkpointing, --shard on several GPUs and, in a new "
+    "run, --quantize nf4 or a lower --max-prompt-tokens. Other commands take --micro-batch-tokens"
 )
 
 

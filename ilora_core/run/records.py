@@ -12,7 +12,7 @@ from ilora_core.run.storage import broadcast_file, broadcast_json
 from ilora_core.scoring import metrics, questions
 
 
-def predictions_path(folder: Path, stage: int, task: Task) -> Path:
+def predictions_path(folder: Path, stage: int | str, task: Task) -> Path:
     return folder / "predictions" / f"{stage}-{task.name}.jsonl"
 
 
@@ -20,18 +20,22 @@ def loss_path(folder: Path, stage: int, task: Task) -> Path:
     return folder / "predictions" / f"{stage}-{task.name}.loss.json"
 
 
-def _stored_rows(folder: Path, stage: int, task: Task) -> list[dict[str, Any]]:
-    path = predictions_path(folder, stage, task)
+def stored_rows(folder: Path, stage: int | str, name: str) -> list[dict[str, Any]]:
+    path = folder / "predictions" / f"{stage}-{name}.jsonl"
     try:
         rows = map(json.loads, broadcast_file(path).splitlines())
-        return [{"score": float(row["score"]), "prediction": row["prediction"]} for row in rows]
+        return [r | {"score": float(r["score"]), "prediction": r["prediction"]} for r in rows]
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{path} is damaged; restore it, or use another --out") from None
 
 
+def row_scores(folder: Path, stage: int | str, task: Task) -> list[float]:
+    return [row["score"] for row in stored_rows(folder, stage, task.name)]
+
+
 def stored_score(folder: Path, stage: int, task: Task) -> float | None:
-    rows = _stored_rows(folder, stage, task)
-    return fmean(row["score"] for row in rows) if rows else None
+    scores = row_scores(folder, stage, task)
+    return fmean(scores) if scores else None
 
 
 def stored_loss(folder: Path, stage: int, task: Task) -> float | None:
@@ -39,7 +43,7 @@ def stored_loss(folder: Path, stage: int, task: Task) -> float | None:
 
 
 def stored_general_answers(folder: Path, when: str) -> list[bool]:
-    """Which of the general questions the model answered rightly, "before" or "after" training."""
+    """Which general questions were right "before" training, at this run's "start", or "after"."""
     stored = broadcast_json(folder / f"general-{when}.json", "answers")
     return [questions.is_right(row["question"], row["answer"]) for row in stored.get("answers", [])]
 
@@ -64,8 +68,8 @@ def answer_formats(folder: Path, tasks: Sequence[Task], stages: int) -> dict[str
     found = {}
     for task in tasks:
         every = [answer for e in task.train + task.test if not e.is_text for answer in e.answers]
-        if labels := metrics.fixed_answers(task.metric, every):
-            by_stage = [_stored_rows(folder, stage, task) for stage in range(stages + 1)]
+        if task.test and (labels := metrics.fixed_answers(task.metric, every)):
+            by_stage = [stored_rows(folder, stage, task.name) for stage in range(stages + 1)]
             answers = [example.answers for example in task.test]
             found[task.name] = {
                 "commonest": metrics.commonest_score(task.metric, labels, answers),

@@ -12,6 +12,7 @@ from ilora_core.run.config import (
     PATH_FLAGS,
     kept_prompts_path,
     read_config,
+    require_base_model,
 )
 from ilora_core.run.migration import require_script
 from ilora_core.run.processes import default_dtype, device
@@ -176,6 +177,7 @@ def resolve(method: str, flags: Flags, given: Flags) -> Flags:
             fix = "go on with that script, or pass its last adapter as --init-adapter"
             raise InputError(f"--continue-from gives a run of {stored['method']}; {fix}")
     if stored.get("method") in (name, method):
+        require_base_model(given["continue_from"] if continues else out, stored, given)
         name = stored["method"]
         flags = flags | {key: stored[key] for key in flags if key in stored}
     if stored.get("keep_prompts") and "keep_prompts" in flags:
@@ -186,6 +188,8 @@ def resolve(method: str, flags: Flags, given: Flags) -> Flags:
             given = given | {"keep_prompts": str(copy)}
     if continues:
         flags |= dict.fromkeys(FOLLOW_THE_DATA.intersection(stored["chosen"]))
+        if "thinking" in flags:  # the new data may have reasoning
+            flags["thinking"] = flags["thinking"] or None
         flags["chosen"] = [key for key in stored["chosen"] if key not in FOLLOW_THE_DATA]
     if given.get("model", flags["model"]) != flags["model"]:
         flags = flags | {"revision": None}  # which was another model's
@@ -207,6 +211,7 @@ def continual_settings(method: str, flags: Flags, typed: Flags, paper: Flags) ->
         flags |= {name: DEMO[name] for name in from_demo}
     if preset:
         flags["chat_template"] = False  # no benchmark uses one
+        flags["keep_old_answers"] = True  # its tasks stay as they were published
         flags |= {"own_samples": 0} if "own_samples" in flags else {}
     elif flags["data"]:
         default_to_own_data(flags, typed)

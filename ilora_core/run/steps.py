@@ -54,7 +54,8 @@ def resume_task(
     is_learned = t < run.config.get("inherited_tasks", 0) or is_already_learned(run)
     if first >= steps or is_learned or _has_stalled(run._validation_losses, patience):
         return
-    for step in progress(f"train {name}", steps, range(first, steps), initial=first, unit="step"):
+    run._bar = progress(f"train {name}", steps, range(first, steps), initial=first, unit="step")
+    for step in run._bar:
         done, run._step, run._step_started = step + 1, step, time.perf_counter()
         is_due = eval_every and (done % eval_every == 0 or done == steps)
         run._validation_due = validation_loss if is_due else None
@@ -104,6 +105,8 @@ def end_step(run: Run, **terms: float | Tensor) -> None:
     # A norm layer turns an overflow into zeros, which give a finite loss and no gradient.
     if values.get("grad_norm") == 0 and run._theta is not None and run._theta.norm(math.inf) > 1e6:
         raise InputError(f"the activations are not finite {place}; {_DIVERGED}")
+    if run._bar is not None and "loss" in values:
+        run._bar.set_postfix_str(f"loss {values['loss']:.3f}", refresh=False)
     if rank() == 0:
         line = {"task": run._task, "step": run._step, **values, "seconds": seconds}
         with (run.folder / "log.jsonl").open("a", encoding="utf-8") as log:

@@ -7,12 +7,14 @@ they depend neither on those files nor on how a later version would read them.
     TASK/train.jsonl          the rows that are trained on
     TASK/scored.jsonl         the rows that are scored
     TASK/validation.jsonl     the rows for --eval-every
+    TASK/retired.jsonl        the rows that a later task has corrected, or has to train on
     TASK/test.jsonl           the whole test split, for scoring more rows later; eval.jsonl likewise
 """
 
+import contextlib
+import io
 import json
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,14 +22,14 @@ from typing import Any
 from ilora_core.cli import Flags, InputError
 from ilora_core.data.examples import Example, Task
 from ilora_core.data.splits import source_digest
-from ilora_core.data.tasks import fields_of, read_sources
+from ilora_core.data.tasks import fields_of, read_alone
 from ilora_core.run import migration
 from ilora_core.run.config import read_config
 from ilora_core.run.processes import gather
 from ilora_core.run.storage import broadcast_file, broadcast_json, write_once
 
 _TASK_KEYS = ("name", "metric", "split", "digests", "source", "source_digest")
-_OPTIONAL_KEYS = ("source", "turns", "references", "chat", "is_text")  # of a row
+_OPTIONAL_KEYS = ("source", "turns", "references", "chat", "is_text", "sentences", "ends_text")
 
 
 def store_tasks(folder: Path, tasks: Sequence[Task]) -> None:
@@ -40,7 +42,8 @@ def _write(tasks: Sequence[Task], data: Path) -> None:
     for task in tasks:
         (data / task.name).mkdir(parents=True)
         files = {"train": task.train, "scored": task.test, "validation": task.validation}
-        files = {name: rows for name, rows in (files | task.held_out).items() if rows}
+        files |= {"retired": task.retired} | task.held_out
+        files = {name: rows for name, rows in files.items() if rows}
         for name, examples in files.items():
             with (data / task.name / f"{name}.jsonl").open("w", encoding="utf-8") as file:
                 file.writelines(json.dumps(_row(e), ensure_ascii=False) + "\n" for e in examples)
@@ -79,13 +82,14 @@ def _read(data: Path, entry: dict[str, Any]) -> Task:
             raise InputError(f"{path} is missing or damaged; restore it")
     train, test, validation = (files.pop(part, []) for part in ("train", "scored", "validation"))
     keys = {key: entry[key] for key in _TASK_KEYS}
+    keys["retired"] = files.pop("retired", [])
     return Task(train=train, test=test, validation=validation, held_out=files, **keys)
 
 
 def _example(row: dict[str, Any], task: str) -> Example:
-    turns = tuple((role, text) for role, text in row.pop("turns", []))
-    references = tuple(row.pop("references", []))
-    return replace(Example(**row), task=task, turns=turns, references=references)
+    lists: dict[str, Any] = {key: tuple(row.pop(key, [])) for key in ("references", "sentences")}
+    lists["turns"] = tuple((role, text) for role, text in row.pop("turns", []))
+    return Example(**row, **lists, task=task)
 
 
 def holds(source: Path, task: Task, flags: Flags) -> bool:
@@ -95,5 +99,5 @@ def holds(source: Path, task: Task, flags: Flags) -> bool:
     """
     if task.source_digest == source_digest(source, fields_of(flags)):
         return True
-    [now] = read_sources({task.name: source}, {task.name: task.metric}, flags).values()
-    return now.digests == task.digests
+    with contextlib.redirect_stderr(io.StringIO()):  # the run's remarks come when it reads the file
+        return read_alone(source, task.name, task.metric, flags).digests == task.digests

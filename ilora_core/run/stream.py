@@ -8,18 +8,17 @@ from pathlib import Path
 
 from ilora_core.cli import Flags, InputError, say
 from ilora_core.data.examples import Task, demo_stream
+from ilora_core.data.overlap import trained_in, untrained, without
 from ilora_core.data.splits import task_sources, unread_files
 from ilora_core.data.tasks import (
     Sampling,
     Sources,
-    apart_from,
     chosen_tasks,
-    read_sources,
+    read_alone,
     read_tasks,
     sample_rows,
     sampling_of,
     task_name,
-    untrained,
 )
 from ilora_core.run.config import FOLLOW_THE_DATA, epochs_by_task, read_config
 from ilora_core.run.settings import default_to_own_data
@@ -137,8 +136,7 @@ def _is_read(name: str, source: Path | dict, stored: list[Task], settings: Flags
         return any(holds(source, task, settings) for task in reversed(namesakes))
     if settings["data"] is None or not namesakes:  # the demo never changes
         return bool(namesakes)
-    [now] = read_sources({name: source}, {name: ""}, settings).values()
-    return now.digests == namesakes[0].digests
+    return read_alone(source, name, "", settings).digests == namesakes[0].digests
 
 
 def _require_same_data(new: Sources, stored: list[Task], settings: Flags, config: Flags) -> None:
@@ -220,11 +218,14 @@ def tasks_to_score(folder: Path, flags: Flags) -> list[Task]:
             cause = f"{folder} scored {name} by a function in its script"
             raise InputError(f"{cause}; name a metric here, as in --tasks {name}:exact")
         if name in kept and flags["split"] == config["split"]:
-            earlier = list(own.values())[: list(own).index(name)]
-            task = kept[name] if kept[name] is own[name] else apart_from(earlier, kept[name])
-            tasks.append(replace(task, metric=metric))
+            task, more = kept[name], without(kept[name].test, own[name].test)
+            seen = [] if task.split == "train" else trained_in(list(own.values()), more)
+            if task.test:  # a later task may have corrected them all
+                tasks.append(replace(task, metric=metric, test=without(task.test, seen)))
             continue
-        task = kept.get(name) or read_sources(sources, {name: metric}, flags)[name]
+        task = kept.get(name) or read_alone(
+            sources[name], name, metric, flags | {"train_all": None}
+        )
         task = replace(task, metric=metric or task.metric, split=flags["split"])
         tasks.append(_unseen(task, own.values(), folder))
         for limit in FOLLOW_THE_DATA.intersection(config["chosen"]) - {*flags["given"]}:
@@ -240,7 +241,7 @@ def _with_other_rows(task: Task, sampling: Sampling, config: Flags) -> Task | No
     if sampling.split == config["split"]:  # the run's own rows may have been kept from other tasks
         rows = task.test if not rows or config["max_test"] is None else rows
     test = sample_rows(rows, sampling.max_test, (sampling.seed, task.name, "test"))
-    return replace(task, test=test) if test else None
+    return replace(task, test=test) if test or task.retired else None
 
 
 def _unseen(task: Task, trained: Iterable[Task], folder: Path) -> Task:

@@ -158,8 +158,8 @@ def _forward(
     try:
         with torch.enable_grad():
             output = compiled(states, *others, **named)
-    except torch._dynamo.exc.BackendCompilerFailed as error:
-        cause = str(error.inner_exception).strip().partition("\n")[0]
+    except torch._dynamo.exc.ShortenTraceback as error:  # a failed compiler, or a missing Triton
+        cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
         fix = "it needs a C++ compiler, and Triton on a GPU; or else pass --no-compile"
         raise InputError(f"--compile failed ({cause}); {fix}") from error
     return output if torch.is_grad_enabled() else tree_map_only(Tensor, Tensor.detach, output)
