@@ -27,7 +27,7 @@ import hashlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import cast
@@ -55,6 +55,7 @@ from ilora_core.model.forward import (
     hidden_states,
     in_float64,
     input_moments,
+    kept_logits,
     kl_divergence,
     map_examples,
     mean_loss,
@@ -331,18 +332,27 @@ def own_samples_term(
     backward = backward_into(cast(Tensor, theta.grad), model, args)
 
     @cache
-    def samples_of(t: int) -> list[Example]:
+    def samples_of(t: int) -> tuple[Example, ...]:
         with weights_swapped(theta, start):
-            return samples_by_task(model, tokenizer, tasks[: t + 1], args)[t]
+            return tuple(samples_by_task(model, tokenizer, tasks[: t + 1], args)[t])
 
-    def divergence(batch: Sequence[Example]) -> Tensor:
-        with torch.no_grad(), weights_swapped(theta, start):
-            target = answer_logits(model, batch)
+    @lru_cache(maxsize=1)
+    def targets_of(samples: tuple[Example, ...]) -> dict[Example, Tensor]:
+        with weights_swapped(theta, start):
+            return kept_logits(model, samples, micro_batch_tokens(model, args))
+
+    def divergence(targets: dict[Example, Tensor], batch: Sequence[Example]) -> Tensor:
+        if targets:
+            target = torch.cat([targets[example] for example in batch]).to(model.device)
+        else:  # they are too many to keep
+            with torch.no_grad(), weights_swapped(theta, start):
+                target = answer_logits(model, batch)
         return kl_divergence(target, answer_logits(model, batch))
 
     def add_term(t: int, step: int) -> tuple[Tensor, list[Example]]:
         own = draw(samples_of(t), count, (args.seed, "own", t, step))
-        return backward(divergence, own, answer_count(own), weight=args.kl_weight), own
+        loss_of = partial(divergence, targets_of(samples_of(t)))
+        return backward(loss_of, own, answer_count(own), weight=args.kl_weight), own
 
     return add_term
 

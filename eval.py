@@ -92,6 +92,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     about = "finished run to go on from, with the new --data or --tasks (default: start afresh)"
     add("--continue-from", metavar="RUN", help=about)
     add("--skip-untrained", action="store_true", help="score no task before it has been trained")
+    about = "between the first stage and the last, score only the task that was just trained"
+    add("--skip-between", action="store_true", help=f"{about}; that is enough for Acc and BWT")
 
 
 def parse_flags(
@@ -157,7 +159,7 @@ def summarize(
 def _drop(R: Matrix, t: int, j: int) -> float | None:
     """Task j's best earlier score since it was learned, minus its score at stage t."""
     earlier = [value for row in R[j:t] if (value := row[j]) is not None]
-    return _minus(max(earlier, default=None), R[t][j])
+    return _minus(max(earlier), R[t][j]) if len(earlier) == t - j else None
 
 
 def _minus(a: float | None, b: float | None) -> float | None:
@@ -241,7 +243,9 @@ def score_stage(run: Run, stage: int, tasks: Sequence[Task], predict: Predictor)
             if task.trained_sample and not records.row_scores(run.folder, "trained", task):
                 rows = predict_task(replace(task, test=task.trained_sample), predict)
                 write_text(records.predictions_path(run.folder, "trained", task), _as_lines(rows))
-    if run.config["skip_untrained"] and (not stage or is_in_turn):
+    if run.config["skip_between"] and is_in_turn and start < stage < len(tasks):
+        tasks = tasks[stage - 1 : stage]
+    elif run.config["skip_untrained"] and (not stage or is_in_turn):
         tasks = tasks[:stage]
     tasks = [task for task in tasks if task.test]  # later tasks may have corrected all its rows
     for task in tasks:

@@ -1,11 +1,13 @@
 """Time the fast path against its peers, in one run: training, decoding, a whole run, and memory.
 
 All sides take the same examples in turn, with the same weights and precision, after a warm-up. In
-training they must report the same loss. Run nothing else meanwhile.
+training they must report the same loss. Each batch is timed several times, and its shortest time
+counts, since a disturbance only ever adds to it. Run nothing else meanwhile.
 
     python analysis/throughput.py --data DIR1 DIR2 --tasks A B C --out DIR
     python analysis/throughput.py --data DIR --measure training decoding run --init-adapter DIR
     python analysis/throughput.py --random-weights llama-2-7b    (no download and no data)
+    python analysis/throughput.py --short-rows    (the same, for a small model on a CPU)
     python analysis/throughput.py --captions FILE    (a masked-language-model step of BERT)
 """
 
@@ -55,6 +57,9 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     about = "what to time: training steps, decoding, or a whole run (default: all that is possible)"
     add("--measure", nargs="+", choices=parts, help=about)
     add("--steps", type=count, default=3, help="how many batches of each task are timed")
+    add("--repeats", type=count, default=3, help="how many times each batch is timed")
+    about = "time short random rows on SmolLM2-135M's shape, with LoRA on all linear layers"
+    add("--short-rows", action="store_true", help=about)
     about = "how many examples plain PEFT takes in one forward pass"
     add("--stock-rows", type=count, default=8, help=about)
     about = "also time TRL's SFTTrainer, with this many examples in one pass (default: it is not)"
@@ -71,6 +76,9 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     flags |= DEMO | {"batch_size": 16, "max_answer_tokens": 128}
     if flags["captions"]:
         flags |= {"model": "google-bert/bert-base-uncased", "batch_size": 32, "dtype": "float32"}
+    elif flags["short_rows"]:
+        flags |= {"random_weights": "smollm2-135m", "tasks": ["short-rows"], "stock_rows": 16}
+        flags |= {"lora_targets": ["all-linear"]}
     elif flags["random_weights"]:
         flags |= {"max_prompt_tokens": 1024, "max_answer_tokens": 512}
     args = argparse.Namespace(**flags | typed)
@@ -98,6 +106,7 @@ def race(
     agreement: Callable[[Any, Any], float],
     model: causal_lm.Model | None = None,
     warm_up: Sides | None = None,
+    repeats: int = 1,
 ) -> dict[str, Any]:
     """Time each side on each piece in turn, and print how many times as fast ours is.
 
@@ -118,10 +127,12 @@ def race(
         seconds: dict[str, list[float]] = {name: [] for name in sides}
         agreed = []
         for piece in eval.progress(task, len(pieces), pieces, leave=False):
-            results = {}
-            for name, do in sides.items():
-                taken, results[name] = timed(partial(do, piece))
-                seconds[name].append(taken)
+            results, shortest = {}, dict.fromkeys(sides, math.inf)
+            for name in list(sides) * repeats:
+                taken, results[name] = timed(partial(sides[name], piece))
+                shortest[name] = min(shortest[name], taken)
+            for name in sides:
+                seconds[name].append(shortest[name])
             agreed += [agreement(results["ours"], results[name]) for name in others]
         ratios, line = {}, f"  {task:16}"
         for name in others:
@@ -134,7 +145,7 @@ def race(
     rows = report["tasks"].values()
     means = {name: geometric_mean(row["ratios"][name] for row in rows) for name in others}
     print(f"  {'geometric mean':16}" + " and".join(f"{mean:6.2f}" for mean in means.values()))
-    if model and not warm_up:  # decoding is bound by memory, and not by that rate
+    if model and (not warm_up or model.device.type == "cpu"):  # a GPU's memory limits its decoding
         operations = count_operations(model, sides["ours"], chain(*work.values()))
         rate = matrix_multiply_rate(model)
         share = operations / sum(sum(row["seconds"]["ours"]) for row in rows) / rate
@@ -187,9 +198,8 @@ def training(
         twin = workloads.stock_twin(args, ours)
         sides["unpadded Liger"] = peers.liger_step(twin, args.stock_rows, args.micro_batch_tokens)
     agreement = partial(same_loss, 1e-4 if args.dtype == "float32" else 0.05)
-    return race(
-        "training", sides, {t.name: batches_of(t.train, args) for t in tasks}, agreement, ours
-    )
+    work = {task.name: batches_of(task.train, args) for task in tasks}
+    return race("training", sides, work, agreement, ours, repeats=args.repeats)
 
 
 def decoding(
@@ -223,7 +233,7 @@ def decoding(
     most = args.max_answer_tokens
     # Under the CPU's profiler, memory grows with every step: 128 of `generate` took over 20 GiB.
     brief = most if torch.cuda.is_available() else min(most, 8)
-    return race("decoding", sides(most), work, share_alike, ours, sides(brief))
+    return race("decoding", sides(most), work, share_alike, ours, sides(brief), args.repeats)
 
 
 def whole_run(args: argparse.Namespace) -> dict[str, Any]:
@@ -260,7 +270,8 @@ def masked_training(args: argparse.Namespace) -> dict[str, Any]:
     texts = [corpus.texts_at(captions, s, args.batch_size, (args.seed,)) for s in range(args.steps)]
     batches = [corpus.masked(tokenizer, 128, part, (args.seed, s)) for s, part in enumerate(texts)]
     sides = {"ours": our_step(ours, losses), "stock": peers.stock_masked_step(args.model)}
-    return race("training", sides, {"captions": batches}, partial(same_loss, 1e-4), ours)
+    agreement = partial(same_loss, 1e-4)
+    return race("training", sides, {"captions": batches}, agreement, ours, repeats=args.repeats)
 
 
 def summary(results: dict[str, Any]) -> list[str]:

@@ -26,6 +26,7 @@ import export
 from analysis import chat
 from data_prep import Example, Task, batch_at, draw, draw_fraction
 from ilora_core.data.tasks import usual_batch_size, usual_epochs
+from ilora_core.model import forward
 from ilora_core.scoring.questions import INSTRUCTIONS, QUESTIONS, is_followed
 
 SYSTEM = "Be brief."
@@ -134,6 +135,16 @@ def test_a_single_task_is_a_plain_loop_on_ce_and_the_kl_from_the_base(trained, f
         optimizer.step()
     assert kl > 1e-4
     torch.testing.assert_close(state(run)["theta"], flat(trainable(model)), rtol=0, atol=2e-5)
+
+
+def test_samples_whose_logits_are_too_many_to_keep_train_alike(
+    trained, flags, tmp_path, monkeypatch
+):
+    words = ["--tasks", "copy", "--own-samples", "8", "--warmup", "0", "--kl-weight", "30"]
+    kept = state(trained("ilora", *words))["theta"]
+    monkeypatch.setattr(forward, "_KEPT_BYTES", 0)
+    script("ilora").main([*flags, *words, "--out", str(tmp_path)])
+    torch.testing.assert_close(state(tmp_path)["theta"], kept, rtol=0, atol=2e-5)
 
 
 def test_next_months_file_reuses_the_samples_and_may_replay_more(march, tmp_path, capsys):

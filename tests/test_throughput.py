@@ -42,6 +42,22 @@ def test_the_sides_do_the_same_work_and_ratios_follow_from_the_times(flags, tmp_
         measured(tmp_path, *flags)
 
 
+def test_a_disturbed_timing_does_not_count(monkeypatch):
+    clock = iter([5, 4, 1, 9, 2, 3])  # ours and the peer's, in turn
+    monkeypatch.setattr(throughput, "timed", lambda work: (next(clock), work()))
+    sides = {"ours": abs, "peer": abs}
+    report = throughput.race("t", sides, {"a": [0]}, lambda a, b: a == b, repeats=3)
+    assert report["tasks"]["a"]["seconds"] == {"ours": [1], "peer": [3]}
+
+
+def test_short_rows_have_17_tokens_and_lora_on_all_seven_layers(monkeypatch):
+    narrow = workloads.SHAPES["llama-2-7b-narrow"] | {"num_hidden_layers": 1}
+    monkeypatch.setitem(workloads.SHAPES, "smollm2-135m", narrow)
+    [task], model, _ = workloads.load(throughput.parse_flags(["--short-rows"]))
+    assert sum(len(example.ids) for example in task.train) == 17 * len(task.train)
+    assert sum(name.endswith("lora_A") for name, _ in model.named_modules()) == 7
+
+
 def test_both_whole_runs_start_from_the_adapter(flags, trained, tmp_path):
     adapter = max((trained("seq") / "adapters").iterdir())
     argv = [*flags, *GRADED[:3], "--init-adapter", adapter, "--measure", "run"]
@@ -55,7 +71,7 @@ def test_the_profiler_sees_short_answers_and_the_clock_whole_ones(flags, tmp_pat
     monkeypatch.setattr(throughput.peers, "stock_texts", lambda *a: limits.append(a[3]) or real(*a))
     argv = [*GRADED[:3], "--measure", "decoding", "--steps", 1, "--max-answer-tokens", 12]
     tasks = measured(tmp_path, *flags, *argv)["decoding"]["tasks"]
-    assert limits == [8] + [12] * len(tasks)
+    assert limits == [8] + [12] * 3 * len(tasks)
 
 
 def test_a_fast_path_with_another_loss_gets_no_figure(flags, monkeypatch):

@@ -70,6 +70,8 @@ def terms_of(measure: str, run: Finished, per_task: Sequence[Finished] = ()) -> 
     changes = []
     for j, task in enumerate(tasks[:-1]):
         earlier = [Term(-1 / last, run, row, task) for row in range(j, last)]
+        if measure != "BWT" and total(earlier) is None:  # its best score may not have been taken
+            return []
         before = earlier[0] if measure == "BWT" else max(earlier, key=lambda term: term.score or 0)
         changes += [Term(1 / last, run, last, task), before]
     return changes if measure == "BWT" else scaled(changes, -1)  # forgetting counts a fall

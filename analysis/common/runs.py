@@ -108,6 +108,7 @@ def read_runs(folders: Sequence[Path], unlabelled: Set[str] = frozenset()) -> li
         finished.flags["lora_targets"] = finished.flags["lora_targets"] or ["query-value"]
         runs.append(finished)
     ignored = FREE_FLAGS | unlabelled | {"versions", "digests", "revision", "thinking"}
+    ignored |= {"skip_between"}  # it changes no score
     if not any(run.flags.get("has_chats") for run in runs):
         ignored |= {"train_turns"}  # it changes nothing then, and its default has changed
     for run in runs:

@@ -32,6 +32,9 @@ SHAPES: dict[str, dict[str, Any]] = {
     # A 32nd as wide and as deep as ever: each token takes a 32nd of the memory, even on a laptop.
     "llama-2-7b-narrow": {"model_type": "llama", "hidden_size": 128, "intermediate_size": 344,
                           "num_hidden_layers": 32, "num_attention_heads": 1, "vocab_size": 1000},
+    "smollm2-135m": {"model_type": "llama", "hidden_size": 576, "intermediate_size": 1536,
+                     "num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3,
+                     "vocab_size": 49152, "tie_word_embeddings": True},
     # Five of each six layers have a sliding window.
     "gemma-3-270m": {"model_type": "gemma3_text", "hidden_size": 640, "intermediate_size": 2048,
                      "num_hidden_layers": 18, "num_attention_heads": 4, "num_key_value_heads": 1,
@@ -56,6 +59,8 @@ LENGTHS = {
     "MedMCQA": (22, [62, 66, 70, 73, 77, 82, 93, 114], [2] * 8),
     "JEC-QA": (53, [164, 208, 249, 286, 321, 362, 416, 504], [2] * 8),
 }
+# Rows such as a bank's questions with their labels: 17 tokens on average, and no instruction.
+SHORT_ROWS = {"short-rows": (0, [8, 10, 11, 12, 14, 15, 17, 21], [2, 3, 3, 3, 4, 4, 4, 5])}
 # fmt: on
 
 
@@ -115,9 +120,10 @@ def _read_tasks(args: argparse.Namespace) -> list[Task]:
 
 
 def _random_task(name: str, vocabulary: int, args: argparse.Namespace) -> Task:
-    if name not in LENGTHS:
-        raise InputError(f"--tasks: --random-weights has the lengths of {', '.join(LENGTHS)}")
-    (shared, prompts, answers), rng = LENGTHS[name], random.Random(name)
+    lengths = LENGTHS | SHORT_ROWS
+    if name not in lengths:
+        raise InputError(f"--tasks: --random-weights has the lengths of {', '.join(lengths)}")
+    (shared, prompts, answers), rng = lengths[name], random.Random(name)
 
     def tokens(count: int) -> list[int]:
         return rng.choices(range(1, vocabulary), k=count)
@@ -128,4 +134,4 @@ def _random_task(name: str, vocabulary: int, args: argparse.Namespace) -> Task:
             ids = cut_middle(instruction + tokens(prompt - shared), args.max_prompt_tokens)
             answer_ids = tuple(tokens(min(answer, args.max_answer_tokens + 1)))
             examples.append(Example("", "", task=name, prompt_ids=ids, answer_ids=answer_ids))
-    return Task(name, KNOWN_METRICS[name], examples, examples, {})
+    return Task(name, KNOWN_METRICS.get(name, "exact"), examples, examples, {})

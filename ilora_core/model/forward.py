@@ -14,8 +14,8 @@ from ilora_core.data.examples import Example, answer_count
 from ilora_core.model import padded
 from ilora_core.model.fast.packing import Prefix, is_fast, logits_at, pack
 from ilora_core.model.inputs import mixed_precision, upload
-from ilora_core.model.weights import Model, unwrapped, without_head
-from ilora_core.run.gradients import in_micro_batches, micro_batches
+from ilora_core.model.weights import Model, unwrapped, vocabulary_size, without_head
+from ilora_core.run.gradients import in_micro_batches, in_passes, micro_batches
 from ilora_core.run.processes import gather, progress, rank, serve_others, world_size
 
 
@@ -85,6 +85,8 @@ def mean_loss(
 
 # The KL divergence over a whole vocabulary, within the memory that its logits take.
 
+_KEPT_BYTES = 2**30
+
 
 def kl_divergence(target: Tensor, logits: Tensor, temperature: float = 1.0) -> Tensor:
     """KL(target ‖ model), summed over tokens, from the logits of both."""
@@ -98,6 +100,27 @@ def kl_divergence(target: Tensor, logits: Tensor, temperature: float = 1.0) -> T
     size = 32 if logits.is_cpu else 256
     pieces = zip(target.split(size), logits.split(size), strict=True)
     return torch.stack([checkpoint(of_piece, p, q, use_reentrant=False) for p, q in pieces]).sum()
+
+
+@torch.no_grad()
+def kept_logits(
+    model: Model, examples: Sequence[Example], max_tokens: int
+) -> dict[Example, Tensor]:
+    """Each example's `answer_logits` on the host, or none if they would take over a GiB.
+
+    Every process computes them all, so that their number changes no rounding.
+    """
+    if answer_count(examples) * vocabulary_size(model) * model.dtype.itemsize > _KEPT_BYTES:
+        return {}
+
+    def logits_of(group: list[int]) -> Sequence[Tensor]:
+        batch = [examples[i] for i in group]
+        return answer_logits(model, batch).cpu().split([len(e.trained) for e in batch])
+
+    passes = in_passes(model, logits_of, [len(example.ids) for example in examples], max_tokens)
+    return {
+        examples[i]: own for group, parts in passes for i, own in zip(group, parts, strict=True)
+    }
 
 
 # Passes without gradient over a set of examples, shared out over the processes.

@@ -95,6 +95,7 @@ _FORMAT_2: dict[str, Flags] = {
         "takes_all_tasks": False,
         "inherited_tasks": 0,
         "train_all": None,
+        "skip_between": False,
     },
     "lama": {"own_answers": False},
 }
