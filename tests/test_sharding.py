@@ -58,6 +58,7 @@ def variants(tmp_path_factory):
         "ilora": ["ilora"],
         "checkpointed": ["ilora", "--gradient-checkpointing"],
         "all-linear": ["ilora", "--lora-targets", "all-linear"],
+        "own-samples": ["ilora", "--own-samples", 4, "--sample-tokens", 2],
         "padded": ["ilora", "--model", make_model("mistral", models / "mistral")],
         "t5": ["ilora", "--model", make_model("t5", models / "t5")],
         "float16": ["seq", "--dtype", "float16"],
@@ -107,7 +108,9 @@ def assert_same_run(folder, expected):
     assert results(folder) == results(expected)
 
 
-@pytest.mark.parametrize("name", ["ilora", "checkpointed", "padded", "t5", "float16"])
+@pytest.mark.parametrize(
+    "name", ["ilora", "checkpointed", "own-samples", "padded", "t5", "float16"]
+)
 def test_two_sharded_processes_match_one(sharded, variants, trained, name):
     method, *extra = variants[name]
     assert_same_run(sharded / name, trained(method, *UNEVEN, *extra))
