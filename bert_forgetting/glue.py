@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import data_prep
 import eval
 from bert_forgetting.common import finetune
-from bert_forgetting.common.finetune import Item, Scores, Split, Task
+from bert_forgetting.common.finetune import Item, Scores, Split, Task, hub_files
 from bert_forgetting.common.metrics import accuracy, f1, matthews, pearson, spearman
 from bert_forgetting.common.text_files import is_quoted, stored_as, unquoted
 from data_prep import InputError, say
@@ -45,6 +45,15 @@ LAYOUTS = {
 }
 DIAGNOSTIC = Layout(("premise", "hypothesis"), "label", NLI, (matthews,))
 TASKS = [*LAYOUTS, "AX"]
+# Hugging Face's copy names some columns otherwise, and gives names to the classes 0 and 1.
+HUB_TEXTS = {"MRPC": PAIR, "MNLI": DIAGNOSTIC.texts}
+HUB_CLASSES = {
+    "CoLA": ("unacceptable", "acceptable"),
+    "SST-2": ("negative", "positive"),
+    "MRPC": ("not_equivalent", "equivalent"),
+    "QQP": ("not_duplicate", "duplicate"),
+    "WNLI": ("not_entailment", "entailment"),
+}
 
 
 def _is_requoted(path: Path, cells: list[str]) -> bool:
@@ -91,6 +100,25 @@ def read_items(
     return items
 
 
+def read_parquet(paths: Sequence[Path], name: str, labelled: bool) -> list[Item]:
+    layout = LAYOUTS[name]._replace(classes=HUB_CLASSES.get(name, LAYOUTS[name].classes))
+    texts, items = HUB_TEXTS.get(name, layout.texts), list[Item]()
+    for path in paths:
+        for place, row in data_prep.read_rows(path, [*texts, "label"] if labelled else texts):
+            label = parse_label(row["label"], layout, place) if labelled else None
+            items.append(Item((tuple(row[text] for text in texts),), label, len(items)))
+    return items
+
+
+def read_split(data: Path, name: str, split: str, encoding: str | None) -> list[Item]:
+    """Read GLUE's own file, or else Hugging Face's. A test set is optional, and has no labels."""
+    path, labelled = stored_as(data / name / f"{split}.tsv"), not split.startswith("test")
+    shards = hub_files(data, name, split.replace("dev", "validation"))
+    if shards and not path.exists():
+        return read_parquet(shards, name, labelled)
+    return read_items(path, LAYOUTS[name], labelled, encoding) if labelled or path.exists() else []
+
+
 def parse_label(text: str, layout: Layout, place: str) -> float:
     """Read a label: a class's name or number, or for STS-B a similarity from 0 to 5."""
     text = text.strip().lower()
@@ -122,16 +150,13 @@ def submission(layout: Layout, items: list[Item], predictions: list[float]) -> s
 
 
 def read_task(data: Path, name: str, encoding: str | None = None) -> Task:
-    layout, folder = LAYOUTS[name], data / name
-    read = partial(read_items, encoding=encoding)
-    task = Task(name, len(layout.classes) or 1, read(stored_as(folder / "train.tsv"), layout))
+    layout, read = LAYOUTS[name], partial(read_split, data, name, encoding=encoding)
+    task = Task(name, len(layout.classes) or 1, read("train"))
     write = partial(submission, layout)
     parts = {"_matched": "-m", "_mismatched": "-mm"} if name == "MNLI" else {"": ""}
     for part, short in parts.items():
-        dev = read(stored_as(folder / f"dev{part}.tsv"), layout)
-        task.splits.append(Split(name, dev, partial(score, layout, part)))
-        if (path := stored_as(folder / f"test{part}.tsv")).exists():
-            test = read(path, layout, labelled=False)
+        task.splits.append(Split(name, read(f"dev{part}"), partial(score, layout, part)))
+        if test := read(f"test{part}"):
             task.splits.append(Split(name, test, None, f"{name}{short}.tsv", write))
     if name == "MNLI":
         task.splits.extend(diagnostic_splits(data / "diagnostic", encoding))

@@ -41,6 +41,7 @@ from bert_forgetting import (
     superglue,
 )
 from bert_forgetting.common import comparison, corpus, demo, encoder, pictures, probes, tables
+from bert_forgetting.common.finetune import present_tasks
 from bert_forgetting.common.tables import Records, markdown, tabulate
 from data_prep import InputError, bounded, say
 from ilora_core.cli import show
@@ -177,7 +178,7 @@ def chosen_tasks(args: argparse.Namespace) -> dict[str, list[str]]:
     chosen = {}
     for name, benchmark in BENCHMARKS.items():
         if folder := getattr(args, name):
-            present = [task for task in benchmark.TASKS if Path(folder, task).is_dir()]
+            present = present_tasks(Path(folder), benchmark.TASKS)
             if not present:
                 problem = f"has no task folder, such as {benchmark.TASKS[0]}"
                 raise InputError(f"--{name} {folder} {problem}; check it")

@@ -2,6 +2,7 @@ import gzip
 import json
 from collections import Counter
 
+import pyarrow.parquet
 import pytest
 from support import make_wordpiece, results
 from transformers import DataCollatorForLanguageModeling
@@ -135,6 +136,21 @@ def test_a_stored_run_that_took_a_table_for_plain_text_still_opens(mlm_flags, tm
     (out / "config.json").write_text(json.dumps(config | {"format": 1}))
     mlm.main(["--out", str(out)])
     assert "now gives other texts" in capsys.readouterr().err and results(out)["kept_step"] == 4
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"text": [" = Life = \n", "", "A well @-@ known dog\n", "A cat"]},
+        {"image_id": [1, 2], "caption": ["A well-known dog", "A cat"]},
+        {"image": [{"path": "a.jpg"}], "captions": [["A well-known dog", "A cat"]]},
+    ],
+)
+def test_a_parquet_file_gives_its_texts(tmp_path, columns):
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "a.parquet")
+    found = []
+    text_files.read_texts(tmp_path / "a.parquet", lambda text, _: found.append(text.strip()))
+    assert found == ["A well-known dog", "A cat"]
 
 
 def test_wikitext_loses_its_headings_and_marks(tmp_path):

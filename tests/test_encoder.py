@@ -154,3 +154,15 @@ def test_a_causal_model_or_too_long_a_text_is_refused(tiny_model, tiny_bert):
         encoder.load_tokenizer(Namespace(model=str(tiny_model), revision=None), 128)
     with pytest.raises(InputError, match="--max-tokens 520"):
         encoder.load_tokenizer(Namespace(model=str(tiny_bert), revision=None), 600)
+
+
+def test_a_model_with_no_head_or_with_too_few_embeddings_is_refused(tmp_path):
+    folder = make_encoder("bert", tmp_path / "whole")
+    AutoModel.from_pretrained(folder).save_pretrained(tmp_path / "body")
+    with pytest.raises(InputError, match="no head that predicts masked tokens"):
+        load(tmp_path / "body")
+    tokenizer = make_wordpiece()
+    tokenizer.add_tokens(["axolotl"])
+    tokenizer.save_pretrained(folder)
+    with pytest.raises(InputError, match="no embeddings for 1 tokens.*resize_token_embeddings"):
+        encoder.load_tokenizer(Namespace(model=str(folder), revision=None, chosen=[]))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn import metrics as sklearn
 from support import make_wordpiece, read_lines
-from transformers import AutoModelForMultipleChoice, AutoModelForSequenceClassification
+from transformers import AutoModel, AutoModelForMultipleChoice, AutoModelForSequenceClassification
 
 from bert_forgetting import glue
 from bert_forgetting.common import encoder, finetune, metrics
@@ -137,3 +137,14 @@ def test_overall_gives_the_thesis_four_scores(shared):
     printed = [table.pop("overall") for table in tables]
     ours = [finetune.overall({task: dict(enumerate(v)) for task, v in t.items()}) for t in tables]
     assert len(ours) == 4 and ours == pytest.approx(printed, abs=0.05)
+
+
+def test_a_model_that_pools_by_the_mean_is_classified_by_it(tiny_bert):
+    model = classifier(tiny_bert, 2)
+    model.model.config.classifier_pooling = "mean"
+    stock, expected = AutoModel.from_pretrained(tiny_bert), []
+    for pair in PAIRS:
+        states = stock(**make_wordpiece()(*pair, return_tensors="pt")).last_hidden_state
+        expected.append(model.output(model.pooler(states.mean(1)).tanh()))
+    batch = [encode(Item((pair,), 0, 0)) for pair in PAIRS]
+    torch.testing.assert_close(model(batch), torch.cat(expected))

@@ -1,7 +1,9 @@
 import csv
 import gzip
+import json
 import shutil
 
+import pyarrow.parquet
 import pytest
 from support import file_bytes, results
 
@@ -140,3 +142,30 @@ def test_the_published_files_give_their_row_counts_and_run(shared, tiny_bert, tm
     }
     scores = run(tiny_bert, shared / "data/glue", tmp_path, "--max-train", "8", "--max-test", "8")
     assert set(scores["scores"]) == set(glue.TASKS)
+
+
+@pytest.mark.parametrize(
+    ("name", "texts", "classes"),
+    [
+        ("SST-2", ["sentence"], ["negative", "positive"]),
+        ("MRPC", ["sentence1", "sentence2"], ["not_equivalent", "equivalent"]),
+        ("RTE", ["sentence1", "sentence2"], ["entailment", "not_entailment"]),
+        ("WNLI", ["sentence1", "sentence2"], ["not_entailment", "entailment"]),
+        ("MNLI", ["premise", "hypothesis"], ["entailment", "neutral", "contradiction"]),
+    ],
+)
+def test_hugging_faces_parquet_files_give_the_same_items(made_up, tmp_path, name, texts, classes):
+    folder = tmp_path / name.lower().replace("-", "")
+    folder.mkdir()
+    features = {"label": {"_type": "ClassLabel", "names": classes}}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    columns = {text: [f'"a dog {n}' for n in range(6)] for text in texts}
+    parts = ["_matched", "_mismatched"] if name == "MNLI" else [""]
+    for split in ["train", *(kind + part for kind in ("validation", "test") for part in parts)]:
+        labels = [-1 if "test" in split else n % len(classes) for n in range(6)]
+        table = pyarrow.table(columns | {"label": labels}, metadata=metadata)
+        pyarrow.parquet.write_table(table, folder / f"{split}-00000-of-00001.parquet")
+    assert finetune.present_tasks(tmp_path, glue.TASKS) == [name]
+    ours, official = (glue.read_task(data, name) for data in (tmp_path, made_up))
+    assert ours.train == official.train and len(ours.splits) == 2 * len(parts)
+    assert all(a.items == b.items for a, b in zip(ours.splits, official.splits, strict=False))

@@ -97,6 +97,9 @@ def load_tokenizer(args: argparse.Namespace, max_tokens: int | None = None) -> T
         raise InputError(f"--model {args.model} is no BERT-like encoder; choose one that is")
     if tokenizer.mask_token_id is None or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"--model {args.model} has no usable tokenizer; save it in that folder")
+    if (extra := len(tokenizer) - config.vocab_size) > 0:
+        fix = "call resize_token_embeddings(len(tokenizer)) on the model, and save it again"
+        raise InputError(f"--model {args.model} has no embeddings for {extra} tokens; {fix}")
     positions = getattr(config, "max_position_embeddings", 512)
     if "roberta" in config.model_type:
         positions -= 2  # RoBERTa numbers its positions from 2
@@ -114,12 +117,18 @@ def load_model(args: argparse.Namespace, with_vocabulary_head: bool = True) -> M
     adapters = Path(base).parent / "adapters.safetensors"
     with loading(f"--model {args.model}"):
         model, missing = _pretrained(auto_class, base, args.revision)
-        if missing := {name for name in missing if "pooler" not in name}:
+        missing = {name for name in missing if "pooler" not in name}
+        body = f"{model.base_model_prefix}." if with_vocabulary_head else ""
+        lacks_head = missing and not any(name.startswith(body) for name in missing)
+        if missing and not lacks_head:
             raise ValueError(f"its files lack the weight {min(missing)}")
         if Path(base).name == "base" and adapters.exists():
             weights = load_file(adapters)
             add_adapters(model, min(w.shape[0] for n, w in weights.items() if ".down." in n))
             model.base_model.load_state_dict(weights, strict=False)
+    if lacks_head:  # a random one would make every loss and probe meaningless
+        fix = "choose a checkpoint that has one; glue.py and superglue.py need none"
+        raise InputError(f"--model {args.model} has no head that predicts masked tokens; {fix}")
     # Packing is tried while the model is in float32 on the CPU, so that rounding cannot fail it.
     if not packing.try_packing(model.eval().base_model):
         say("Taking the padded path, which is slower: the model has no standard attention")

@@ -73,6 +73,15 @@ class Task:
     ranks: bool = False  # if set, predict how far class 1 leads class 0, to rank candidates by
 
 
+def hub_files(data: Path, name: str, split: str) -> list[Path]:
+    """Find a task's Parquet files, where Hugging Face has them: SST-2's are in sst2/."""
+    return sorted(data.glob(f"{name.lower().replace('-', '')}/{split}-*.parquet"))
+
+
+def present_tasks(data: Path, names: Sequence[str]) -> list[str]:
+    return [name for name in names if (data / name).is_dir() or hub_files(data, name, "train")]
+
+
 def parse_flags(
     doc: str | None, method: str, names: Sequence[str], argv: Sequence[str] | None
 ) -> argparse.Namespace:
@@ -84,7 +93,7 @@ def parse_flags(
     if not (args.data and Path(args.data).is_dir()):
         fix = "give the folder that holds the tasks' folders"
         raise InputError(f"--data {args.data or 'is missing'}: {fix}")
-    args.tasks = args.tasks or [name for name in names if Path(args.data, name).is_dir()]
+    args.tasks = args.tasks or present_tasks(Path(args.data), names)
     if not args.tasks:
         raise InputError(f"--data {args.data} has none of the folders {', '.join(names)}; check it")
     return args
@@ -134,7 +143,7 @@ def _encode(tokenizer: encoder.Tokenizer, task: Task, item: Item, place: int = 0
 
 
 class Classifier(nn.Module):
-    """BERT's usual classifier, which reads the first token's hidden state.
+    """BERT's usual classifier, which reads the first token's state. ModernBERT's takes the mean.
 
     WiC and WSC ask about marked words, called spans. For them it also reads each span's mean state.
     """
@@ -150,10 +159,12 @@ class Classifier(nn.Module):
 
     def forward(self, batch: Sequence[_Encoded]) -> Tensor:
         inputs, groups, start = [], [], 0
+        takes_mean = getattr(self.model.config, "classifier_pooling", None) == "mean"
         for item in batch:
             for tokens in item.inputs:
                 inputs.append(tokens)
-                groups += [[start], *([start + i for i in span] for span in item.spans)]
+                pooled = range(len(tokens.ids) if takes_mean else 1)
+                groups += [[start + i for i in span] for span in (pooled, *item.spans)]
                 start += len(tokens.ids)
         states = encoder.hidden_states(self.model, inputs, [i for group in groups for i in group])
         means = torch.stack([part.mean(0) for part in states.split([len(g) for g in groups])])

@@ -1,7 +1,7 @@
 """Read the texts of a file, each with the name of its image if the file gives one.
 
 The layouts understood are the JSON of COCO, Visual Genome, SBU and Karpathy, JSON Lines, Conceptual
-Captions, Flickr's lists, tables with a header, and plain text. Each may be compressed as .gz.
+Captions, Flickr's lists, tables with a header, Parquet, and plain text. Each may be packed as .gz.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ _IMAGE_THEN_TEXT = re.compile(
     re.IGNORECASE,
 )
 _TEXT_THEN_IMAGE = re.compile(rf"(?P<text>[^\t]*)\t *(?P<image>{_IMAGE}|{_URL})\s*", re.IGNORECASE)
-_NOT_TEXT = (".gz", ".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".parquet", ".xlsx")
+_NOT_TEXT = (".gz", ".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".xlsx")
 
 
 def stored_as(path: Path) -> Path:
@@ -82,6 +82,8 @@ class _Reader:
             raise InputError(f"{self.path} is no text file; unpack or export it first")
         if suffix in (".json", ".jsonl", ".ndjson"):
             self._read_json()
+        elif suffix == ".parquet":
+            self._read_parquet()
         else:
             self._read_lines(is_table=suffix in (".csv", ".tsv"))
 
@@ -153,6 +155,18 @@ class _Reader:
         return found
 
     # Tables and plain text
+
+    def _read_parquet(self) -> None:
+        for place, row in read_records(self.path, bool, "text"):
+            if not (columns := _text_columns(list(row))):
+                fix = f"name it one of {', '.join(_TEXT_FIELDS)}"
+                raise InputError(f"{place} has no column of text; {fix}")
+            if list(row) == ["text"]:  # as WikiText is published
+                self._take_prose(str(row["text"] or ""), None)
+                continue
+            image = self._image_of(row, columns)
+            for text in (text for name in columns for text in _listed(row[name])):
+                self.add(text if isinstance(text, str) else "", image)
 
     def _read_lines(self, is_table: bool) -> None:
         lines = self._lines()
@@ -243,11 +257,13 @@ class _Reader:
         elif is_table and cells:
             fix = f"write a caption, a tab and a URL, or add a header with {_TEXT_FIELDS[0]!r}"
             raise InputError(f"{self.path}, line {number}: no caption with its image; {fix}")
-        elif not re.fullmatch(r"\s*(= .* =\s*)?", line):  # WikiText's headings, then its marks
-            text = re.sub(r" @([-,.])@ ", r"\1", line).replace("<unk>", "")
-            # In Multi30K, line n of train.1.en to train.5.en describes the same image.
+        else:  # In Multi30K, line n of train.1.en to train.5.en describes the same image.
             parallel = re.fullmatch(r"(.+)\.\d\.[a-z]{2}(\.gz)?", self.path.name)
-            self.add(text, (parallel[1], number) if parallel else None)
+            self._take_prose(line, (parallel[1], number) if parallel else None)
+
+    def _take_prose(self, line: str, image: object) -> None:
+        if not re.fullmatch(r"\s*(= .* =\s*)?", line):  # WikiText's headings, then its marks
+            self.add(re.sub(r" @([-,.])@ ", r"\1", line).replace("<unk>", ""), image)
 
 
 def _is_image_name(value: object) -> bool:
