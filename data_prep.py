@@ -52,7 +52,7 @@ from ilora_core.data.tasks import (
     usual_epochs,
 )
 from ilora_core.data.tokens import TokenRules, as_scored, general_questions
-from ilora_core.datasets import download, streams
+from ilora_core.datasets import download, intents, streams
 from ilora_core.files import new_folder
 
 if TYPE_CHECKING:
@@ -353,6 +353,16 @@ def _parse_command(argv: Sequence[str] | None) -> argparse.Namespace:
         about = "random seed for which examples are kept"
         add("--data-seed", "--seed", type=bounded(int, 0), default=0, help=about)
 
+    for name, tasks in intents.TASKS.items():
+        summary = f"Build {len(tasks)} tasks of new intents from {name.upper()}"
+        add = command(name, summary, "--source DIR")
+        about = f"folder that `download {name}` wrote"
+        add("--source", type=Path, required=True, metavar="DIR", help=about)
+        about = "most training rows of each class"
+        add("--train-rows", type=bounded(int, 1), default=20, metavar="N", help=about)
+        about = "random seed for which rows are kept"
+        add("--data-seed", "--seed", type=bounded(int, 0), default=0, help=about)
+
     summary = "Shorten O-LoRA's four tasks to titles, so that a CPU can train on them"
     add = command("titles", summary, "--olora DIR")
     about = "folder that the `olora` command wrote"
@@ -390,6 +400,8 @@ def _check(args: argparse.Namespace) -> dict[str, dict[str, object]]:
 def _build_stream(args: argparse.Namespace) -> dict[str, streams.Splits]:
     if args.command == "demo":
         return demo_stream()
+    if args.command in intents.TASKS:
+        return intents.stream(args.command, args.source, args.train_rows, args.data_seed)
     if args.command == "titles":
         return streams.titles(args.olora, args.data_seed)
     sizes = streams.Sizes(args.max_train, args.max_test, args.data_seed)

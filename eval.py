@@ -91,9 +91,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--order", type=bounded(int, 1), metavar="N", help=about)
     about = "finished run to go on from, with the new --data or --tasks (default: start afresh)"
     add("--continue-from", metavar="RUN", help=about)
-    add("--skip-untrained", action="store_true", help="score no task before it has been trained")
-    about = "between the first stage and the last, score only the task that was just trained"
-    add("--skip-between", action="store_true", help=f"{about}; that is enough for Acc and BWT")
+    about = "score no task before it has been trained"
+    add("--skip-untrained", action=argparse.BooleanOptionalAction, default=False, help=about)
+    about = (
+        "until the last stage, score only the task just trained, which is enough for Acc and BWT"
+    )
+    add("--skip-between", action=argparse.BooleanOptionalAction, default=False, help=about)
 
 
 def parse_flags(

@@ -35,6 +35,8 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument_group("method").add_argument
     add("--memory-fraction", type=bounded(float, 0, 1), help=data_prep.MEMORY_HELP)
     add("--memory-size", type=bounded(int, 0), metavar="N", help=data_prep.MEMORY_SIZE_HELP)
+    about = "fill the replay buffer evenly over the distinct answers, so that no label is lost"
+    add("--balanced-memory", action="store_true", help=about)
     about = "examples in each of the two batches from the replay buffer (default: the batch size)"
     add("--memory-batch-size", type=bounded(int, 1), help=about)
     about = "weight α of the MSE between the current logits and the stored ones"
@@ -76,6 +78,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     state |= {f"rows {task.name}": torch.tensor(len(task.train)) for task in tasks}
     stored: dict[Example, Tensor] = {}  # the same logits, looked up by example
     recall_size = args.memory_batch_size or args.batch_size
+    keep = data_prep.draw_balanced if args.balanced_memory else draw_fraction
 
     def cross_entropy(batch: Sequence[data_prep.Example]) -> torch.Tensor:
         return answer_loss(model, batch)
@@ -97,7 +100,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
         memory = []  # the replay buffer: a sample of each finished task
         for old in tasks[:t]:
             seed, key = (args.seed, "keep", old.name), f"logits {old.name}"
-            sample = draw_fraction(old.train, args.memory_fraction, seed, args.memory_size)
+            sample = keep(old.train, args.memory_fraction, seed, args.memory_size)
             # Store the logits of a task that has just ended, or whose rows a later file corrected.
             is_corrected = state[f"rows {old.name}"] != len(old.train)
             if sample and (len(state[key]) != answer_count(sample) or is_corrected):

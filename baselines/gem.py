@@ -36,6 +36,8 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument_group("method").add_argument
     add("--memory-fraction", type=bounded(float, 0, 1), help=data_prep.MEMORY_HELP)
     add("--memory-size", type=bounded(int, 0), metavar="N", help=data_prep.MEMORY_SIZE_HELP)
+    about = "fill the replay buffer evenly over the distinct answers, so that no label is lost"
+    add("--balanced-memory", action="store_true", help=about)
     about = "examples per step from which each old task's gradient comes (default: the batch size)"
     add("--memory-batch-size", type=bounded(int, 1), help=about)
     paper = {"memory_fraction": 0.1}
@@ -110,6 +112,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     theta, grad = causal_lm.flatten_trainable(model.parameters())  # the weights as one vector
     state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser
     recall_size = args.memory_batch_size or args.batch_size
+    keep = data_prep.draw_balanced if args.balanced_memory else draw_fraction
 
     def cross_entropy(batch: Sequence[data_prep.Example]) -> torch.Tensor:
         return answer_loss(model, batch)
@@ -125,7 +128,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
         memories = []  # the replay buffer: a separate sample of each finished task
         for old in tasks[:t]:
             seed: data_prep.Seed = (args.seed, "keep", old.name)
-            memories.append(draw_fraction(old.train, args.memory_fraction, seed, args.memory_size))
+            memories.append(keep(old.train, args.memory_fraction, seed, args.memory_size))
         pool = task.train
         steps = data_prep.step_count(pool, args.batch_size, task.epochs)
         optimizer = torch.optim.AdamW([theta], weight_decay=0)

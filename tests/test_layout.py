@@ -83,7 +83,16 @@ def test_there_is_no_import_circle():
         ("ilora_core.scoring", ["ilora_core.scoring"]),
         ("ilora_core.data", [*PLUMBING, "ilora_core.scoring", "ilora_core.data"]),
         ("ilora_core.datasets", [*PLUMBING, "ilora_core.data", "ilora_core.datasets"]),
-        ("ilora_core.run", [*PLUMBING, "ilora_core.scoring", "ilora_core.data", "ilora_core.run"]),
+        (
+            "ilora_core.run",
+            [
+                *PLUMBING,
+                "ilora_core.scoring",
+                "ilora_core.data",
+                "ilora_core.datasets",
+                "ilora_core.run",
+            ],
+        ),
         ("ilora_core", ["ilora_core"]),
         ("export", [*FRONT_DOORS, "ilora_core"]),
         ("ilora", FRONT_DOORS),

@@ -14,7 +14,7 @@ def parsed(words):
 @pytest.mark.parametrize("preset", ORDERS)
 def test_each_order_has_each_task_once(preset):
     first, *others = ORDERS[preset].values()
-    assert len(set(first)) == len(first) == {"olora": 4, "trace": 8}.get(preset, 15)
+    assert len(set(first)) == len(first) == {"olora": 4, "trace": 8, "banking77": 7}.get(preset, 15)
     assert all(sorted(order) == sorted(first) and order != first for order in others)
 
 

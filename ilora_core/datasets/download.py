@@ -34,6 +34,11 @@ FILE_CHECKSUMS = {
 # promise that the archive of a commit keeps its bytes.
 CONTENT_CHECKSUMS = {
     "bbh": {"cot-prompts/*.txt": "d1b9ed8527ebd64ef78c4107ad141373"},
+    "banking77": {"*": "a1946cd95eca6299bf19f51217fa0143"},
+    "clinc150": {
+        "class_order.json": "93b1e8158d741b8570611113fc9f971a",
+        "data_full.json": "36923c3705a59e08fe9c3883d8bc2dd9",
+    },
     "piqa": {"valid*": "8b156af3fe45c75f316bac0ca41a5056"},
     "olora": {
         "COPA/COPA/[lt]*.json": "89de28ab3d0c2f7c360056dcdc3a71cb",
@@ -89,6 +94,9 @@ _GITHUB = "https://github.com/{}/archive/{}.zip"
 _RAW = "https://raw.githubusercontent.com"
 _PIQA = f"{_RAW}/ybisk/ybisk.github.io/21edab439af693b961be2f069e8690a88d3b4e37/piqa/data"
 _OPTIPROMPT = f"{_RAW}/princeton-nlp/OptiPrompt/9450bc96f28ac3df01337c79be079a2ac3defb5c"
+_BANKING = f"{_RAW}/PolyAI-LDN/task-specific-datasets/57ec275d8078af65b7731c2a98be812d844a6d6b"
+_CLINC = f"{_RAW}/clinc/oos-eval/828f8093932c8fe6ca7936c3d2e52903b1c523de"
+_VAG = f"{_RAW}/shaoyijia/VAG/a8a2161af3ed2c512e57d04ba569d2c9ffa3ede0"
 _META = "https://dl.fbaipublicfiles.com"
 _GLUE = ["CoLA", "SST-2", "STS-B", "QQP", "MNLI", "QNLI", "RTE", "WNLI"]
 _GLUE_ARCHIVES = {"QQP": "QQP-clean", "QNLI": "QNLIv2"}
@@ -96,6 +104,14 @@ _SUPERGLUE = ["BoolQ", "CB", "COPA", "MultiRC", "ReCoRD", "RTE", "WiC", "WSC", "
 
 # fmt: off
 SOURCES = {
+    "banking77": Source(
+        [File(f"{_BANKING}/banking_data/{name}", name)
+         for name in ("train.csv", "test.csv", "categories.json")],
+        [], "banking77 --source {0}"),
+    "clinc150": Source(
+        [File(f"{_CLINC}/data/data_full.json", "data_full.json"),
+         File(f"{_VAG}/data/clinc150/label_dict.json", "class_order.json")],
+        [], "clinc150 --source {0}"),
     "trace": Source(
         [File(_DRIVE + "1S0SmU0WEw5okW_XvP2Ns0URflNzZq6sV", members=r"LLM-CL-Benchmark_5000/(.+)")],
         ["C-STANCE/train.json", "20Minuten/test.json"], "--data {0}, or paper --trace {0}"),

@@ -97,7 +97,7 @@ def config_differences(stored: Flags, config: Flags, free: Set[str]) -> list[str
             changed.remove("epochs")
     differences = [f"{flag_name(n)} is {stored.get(n)} there, not {config[n]}" for n in changed]
     for name in sorted(stored.keys() - config.keys() - FREE_FLAGS):
-        if stored[name] is not None:
+        if stored[name] is not None and stored[name] is not False:  # a switch that was off
             differences.append(f"it has {flag_name(name)} {stored[name]}, which this script lacks")
     for name in sorted((stored["digests"].keys() | config["digests"].keys()) - free):
         # A digest of None was not recorded.

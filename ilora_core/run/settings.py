@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ilora_core.cli import Flags, InputError, choose
+from ilora_core.datasets import intents
 from ilora_core.run.config import (
     FOLLOW_THE_DATA,
     FREE_FLAGS,
@@ -60,7 +61,24 @@ _OLORA: dict[str, object] = {
     "max_prompt_tokens": 512,
     "max_answer_tokens": 50,
 }
+# Sized for a CPU. Each script chooses its own rate, and a buffer holds one example of each class.
+_INTENTS: dict[str, object] = {
+    "model": "HuggingFaceTB/SmolLM2-135M",
+    "lora_rank": 8,
+    "lora_alpha": 16,
+    "lora_targets": ["all-linear"],
+    "warmup": 0.1,
+    "schedule": "constant",
+    "batch_size": 16,
+    "epochs": 2,
+    "max_prompt_tokens": 128,
+    "max_answer_tokens": 16,
+    "skip_untrained": True,
+    "skip_between": True,
+    "balanced_memory": True,
+}
 PRESETS: dict[str, dict[str, object]] = {
+    **{name: _INTENTS | {"memory_size": size} for name, size in intents.CLASSES_A_TASK.items()},
     "olora": _OLORA,
     "olora-long": _OLORA,
     "superni": _OLORA | {"lora_rank": 4, "lr": 3e-4, "batch_size": 32, "epochs": 100},
@@ -77,6 +95,7 @@ PRESETS: dict[str, dict[str, object]] = {
     },
 }
 _METRICS = {"olora": "match", "olora-long": "match", "superni": "rouge-l"}  # TRACE's are by task
+_METRICS |= dict.fromkeys(intents.TASKS, "match")
 
 _TRACE_EPOCHS = {
     "C-STANCE": 5,
@@ -111,6 +130,7 @@ _SUPERNI_ORDERS = {
 }
 # By the numbers that the papers give them.
 ORDERS = {
+    **{name: {1: tasks} for name, tasks in intents.TASKS.items()},
     "olora": {
         1: ["dbpedia", "amazon", "yahoo", "agnews"],
         2: ["dbpedia", "amazon", "agnews", "yahoo"],
@@ -205,6 +225,9 @@ def continual_settings(method: str, flags: Flags, typed: Flags, paper: Flags) ->
     is_benchmark = flags["preset"] in PRESETS or flags["order"] is not None
     if is_benchmark:
         preset = preset_flags(flags["preset"], flags["order"], flags["tasks"])
+        preset = {name: value for name, value in preset.items() if name in flags}
+        if "memory_fraction" in typed:
+            preset.pop("memory_size", None)
     from_demo = []
     if preset or not (flags["data"] or flags["continue_from"]):
         from_demo = [name for name in DEMO if flags.get(name, "") is None]
@@ -218,6 +241,8 @@ def continual_settings(method: str, flags: Flags, typed: Flags, paper: Flags) ->
     flags["verdict"] = bool(flags["verdict"])
     if flags["lora_rank"] == 0:  # a rate for LoRA would wreck the pretrained weights
         preset.pop("lr", None)
+    if flags["lora_rank"] == 0 or flags["init_adapter"]:
+        preset.pop("lora_targets", None)
     settings = resolve(method, flags, preset | typed)
     if is_benchmark:
         settings["tasks"] = preset["tasks"]  # any that were given, with the benchmark's metric
