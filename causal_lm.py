@@ -133,8 +133,8 @@ _LORA_HELP = (
 )
 _DTYPE_HELP = (
     "number format of the frozen weights and the forward pass; trained weights stay float32 "
-    "(default: bfloat16 on a GPU; float16 on an older one such as a T4, unless the model overflows "
-    "it; otherwise float32)"
+    "(default: bfloat16 on a GPU, and on a CPU that has it if the model is published in it; "
+    "float16 on an older GPU such as a T4, unless the model overflows it; otherwise float32)"
 )
 _MICRO_BATCH_HELP = (
     "most tokens in one forward pass; a larger batch is split, and a pass that runs out of memory "
@@ -219,13 +219,9 @@ def load_tokenizer(args: argparse.Namespace, folder: Path | None = None) -> PreT
     if args.revision is None:  # pin the commit, so that a resumed run loads the same weights
         choose(vars(args), revision=gather(hub_commit(args.model))[0])
     is_default = "dtype" not in vars(args).get("given", ["dtype"]) and not _has_begun(args)
-    if (
-        args.dtype == "float16"
-        and is_default
-        and defaults.overflows_float16(args.model, args.revision)
-    ):
+    if is_default and (dtype := gather(defaults.better_dtype(model_setup(args)))[0]):
         args.dtype = None
-        choose(vars(args), dtype="float32")
+        choose(vars(args), dtype=dtype)
     if args.chat_template is None:
         defaults.require_room(model_setup(args))  # the choice reads some weights
         is_chat = defaults.is_chat_model(args.model, args.revision, folder or args.init_adapter)

@@ -127,7 +127,8 @@ def stored_flags(folder: Path, given: Flags) -> argparse.Namespace:
     stored = read_config(folder, must_be_continual=True)
     here = {"device": None, "shard": False, "compile": False}  # the machine may differ now
     given = {name: value for name, value in given.items() if value is not None}
-    args = argparse.Namespace(**stored | here | given, given=list(given))
+    # The run's dtype counts as given, so that no other is chosen for this machine.
+    args = argparse.Namespace(**stored | here | given, given=[*given, "dtype"])
     require_base_model(folder, stored, given)
     trained_on = stored["model"], stored["revision"], stored["digests"]["model"]
     require_same_base(str(folder), args.model, *trained_on)

@@ -192,6 +192,31 @@ def test_the_feed_forward_block_and_two_derivatives_equal_stock(tiny_model, dtyp
         assert (value - expected).norm() <= tolerance * expected.norm()
 
 
+def test_lora_in_bfloat16_is_as_near_to_the_exact_gradient_as_stock_peft_is(tiny_model):
+    def result(model, add_lora, loss_of):
+        torch.manual_seed(1)
+        lora = LoraConfig(r=2, init_lora_weights=False, target_modules="all-linear")
+        model = add_lora(model, lora)
+        loss = loss_of(model, awkward_batch())
+        return loss.item(), flat(torch.autograd.grad(loss, trainable(model)))
+
+    def stock_losses(model, batch):
+        return sum(stock_loss(model, example).float() for example in batch)
+
+    def in_float32(model, lora):
+        return get_peft_model(model, lora).float()
+
+    def stock():
+        return AutoModelForCausalLM.from_pretrained(tiny_model, dtype="bfloat16")
+
+    ours = causal_lm.load_base_model(parse("--model", tiny_model, "--dtype", "bfloat16"), [])
+    loss, gradient = result(ours, causal_lm.make_trainable, causal_lm.answer_loss)
+    _, stock_gradient = result(stock(), get_peft_model, stock_losses)
+    right_loss, right = result(stock(), in_float32, stock_losses)
+    assert loss == pytest.approx(right_loss, rel=1e-2) and gradient.dtype == torch.float32
+    assert (gradient - right).norm() < 1.5 * (stock_gradient - right).norm() < 0.2 * right.norm()
+
+
 def test_the_feed_forward_block_keeps_two_wide_vectors_unless_its_activation_has_a_hook(tiny_model):
     block = causal_lm.load_base_model(parse("--model", tiny_model), []).model.layers[0].mlp
     shape, watched = (5, block.gate_proj.out_features), []

@@ -14,7 +14,7 @@ from support import (
     toy_rows,
     write_rows,
 )
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
 import causal_lm
 import data_prep
@@ -133,3 +133,30 @@ def test_a_hub_models_commit_is_stored_and_every_later_load_asks_for_it(toy_data
     with mock.patch.object(AutoModelForCausalLM, "from_pretrained", wraps=real) as load:
         eval.main(["run", str(tmp_path)])
     assert [call.kwargs["revision"] for call in load.call_args_list] == [commit]
+
+
+@pytest.mark.parametrize(
+    ("published", "width", "has_bfloat16", "typed", "dtype"),
+    [
+        ("bfloat16", 512, True, [], "bfloat16"),
+        ("bfloat16", 512, True, ["--dtype", "float32"], "float32"),
+        ("bfloat16", 512, False, [], "float32"),
+        ("bfloat16", 64, True, [], "float32"),
+        ("float32", 512, True, [], "float32"),
+    ],
+)
+def test_a_cpu_computes_in_bfloat16_only_where_that_is_fast_and_harmless(
+    flags, tmp_path, monkeypatch, published, width, has_bfloat16, typed, dtype
+):
+    folder = make_model("llama", tmp_path / "model")
+    sizes = AutoConfig.from_pretrained(folder, hidden_size=width)
+    AutoModelForCausalLM.from_config(sizes, dtype=published).save_pretrained(folder)
+    monkeypatch.setattr(defaults, "cpu_has_bfloat16", lambda: has_bfloat16)
+    run = [*flags, "--model", str(folder), "--tasks", "copy", "--max-train", "2", "--max-test", "2"]
+    script("seq").main([*run, *typed, "--out", str(tmp_path / "run")])
+    assert config(tmp_path / "run")["dtype"] == dtype
+    # Moved to any other machine, the run is scored in the type that it was trained in.
+    monkeypatch.setattr(defaults, "cpu_has_bfloat16", lambda: True)
+    args = eval.stored_flags((tmp_path / "run").rename(tmp_path / "moved"), {})
+    causal_lm.load_tokenizer(args)
+    assert args.dtype == dtype

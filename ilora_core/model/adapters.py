@@ -11,7 +11,13 @@ from peft import LoraConfig, PeftModel, load_peft_weights
 from torch import Tensor
 
 from ilora_core.cli import InputError, loading
-from ilora_core.model.weights import Model, move_into_language_model, unwrapped, vocabulary_size
+from ilora_core.model.weights import (
+    Model,
+    move_into_language_model,
+    unwrapped,
+    vocabulary_size,
+    with_fast_lora,
+)
 from ilora_core.run.base_model import require_same_base, require_same_commit, run_of
 
 _FIX = "restore its files, or give the --model that it was trained on"
@@ -121,4 +127,4 @@ def with_adapter(model: Model, folder: str | Path) -> PeftModel:
             )
     # Its own tokenizer and embeddings must be saved with it again.
     vars(adapted).update(loaded_from=folder, has_own_embeddings=bool(rows))
-    return adapted.eval()
+    return with_fast_lora(adapted).eval()

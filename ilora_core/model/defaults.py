@@ -9,7 +9,7 @@ from peft import PeftModel
 from ilora_core.data.template import PLAIN_TEMPLATE
 from ilora_core.model.checks import is_trained_token
 from ilora_core.model.inputs import Setup
-from ilora_core.model.loading import is_packed, load_outline, read_head
+from ilora_core.model.loading import cpu_has_bfloat16, is_packed, load_outline, read_head
 from ilora_core.model.memory import device_memory, longest_that_fits, require_fit
 from ilora_core.model.tokenizer import load_config, load_tokenizer
 from ilora_core.model.weights import Model, all_layers, vocabulary_size
@@ -41,9 +41,18 @@ def require_room(setup: Setup) -> None:
         require_fit(outline, setup, device_memory(setup.device), setup.trains_all_weights)
 
 
-def overflows_float16(name: str, revision: str | None) -> bool:
-    """These were trained in bfloat16, and their activations outgrow float16's 65,504."""
-    return load_config(name, revision).model_type.startswith(("gemma", "gpt_oss", "t5", "mt5"))
+def better_dtype(setup: Setup) -> str | None:
+    """The type that suits this model, where that is not the usual one for its device."""
+    config = load_config(setup.name, setup.revision)
+    # These were trained in bfloat16, and their activations outgrow float16's 65,504.
+    if setup.dtype == "float16" and config.model_type.startswith(("gemma", "gpt_oss", "t5", "mt5")):
+        return "float32"
+    if setup.device.type == "cpu" and cpu_has_bfloat16() and not setup.trains_all_weights:
+        # Rounding would harm a model that has more bits, and a narrow one would gain no time.
+        is_wide = getattr(config.get_text_config(), "hidden_size", 0) >= 512
+        if config.dtype == torch.bfloat16 and is_wide:
+            return "bfloat16"
+    return None
 
 
 def longest_example(setup: Setup) -> int:

@@ -124,7 +124,7 @@ def load_model(
         flag = "--shard" if setup.shard else "--quantize"
         raise InputError(f"--model {name} is quantised already; leave out {flag}")
 
-    if setup.dtype == "bfloat16" and setup.device.type == "cpu" and not _cpu_has_bfloat16():
+    if setup.dtype == "bfloat16" and setup.device.type == "cpu" and not cpu_has_bfloat16():
         say("This processor only emulates bfloat16: --dtype float32 is several times as fast")
     precision = f"{dtype}, computing in {setup.dtype}," if is_mixed else setup.quantize or dtype
     say(f"Loading {name} in {precision} on {setup.device} (the first use downloads it)")
@@ -264,5 +264,5 @@ def frozen_and_fast(model: Model, setup: Setup) -> Model:
     return model
 
 
-def _cpu_has_bfloat16() -> bool:
+def cpu_has_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()

@@ -6,7 +6,9 @@ from contextlib import contextmanager
 from typing import cast
 
 import torch
+import torch.nn.functional as F
 from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -151,13 +153,33 @@ def make_trainable(model: Model, lora: LoraConfig) -> Model:
         return model
     if lora.r:
         try:
-            return get_peft_model(model, lora)
+            return with_fast_lora(get_peft_model(model, lora))
         except ValueError as error:
             cause = str(error).split("\n")[0].rstrip(".")
             raise InputError(f"PEFT refuses this LoRA: {cause}; change --lora-targets") from None
     for module in language_modules(model).values():
         module.requires_grad_(True)
     return model
+
+
+def with_fast_lora(model: PeftModel) -> PeftModel:
+    """On a CPU, compute LoRA's products in the model's bfloat16, as autocast would.
+
+    PEFT copies each layer's input to float32, which costs a fifth of a step on short rows.
+    """
+    if model.device.type == "cpu" and model.dtype == torch.bfloat16:
+        for layer in model.modules():
+            if type(layer) is LoraLinear and not layer.lora_variant:
+                layer.cast_input_dtype_enabled = False
+                for matrix in [*layer.lora_A.values(), *layer.lora_B.values()]:
+                    matrix.__class__ = _InInputDtype
+    return model
+
+
+class _InInputDtype(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        bias = None if self.bias is None else self.bias.to(input.dtype)
+        return F.linear(input, self.weight.to(input.dtype), bias)
 
 
 def flatten_trainable(parameters: Iterable[nn.Parameter]) -> tuple[Tensor, Tensor]:

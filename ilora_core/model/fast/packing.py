@@ -60,9 +60,12 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rule: Rule) 
         return _unfused(q, k, v, mask, rule)
     if not q.is_cpu and k.shape[1] < q.shape[1]:  # not every GPU kernel can share key heads
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    dtype = v.dtype
+    if q.is_cpu and torch.is_grad_enabled():  # in 16 bits, a CPU's backward pass is far slower
+        q, k, v = q.float(), k.float(), v.float()
     return F.scaled_dot_product_attention(
         q, k, v, mask, is_causal=mask is None, scale=rule.scale, enable_gqa=q.is_cpu
-    )
+    ).to(dtype)
 
 
 def _unfused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, rule: Rule) -> Tensor:
