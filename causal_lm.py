@@ -142,7 +142,7 @@ _MICRO_BATCH_HELP = (
 )
 _TARGETS_HELP = (
     "layers that get a LoRA adapter: their names, all-linear, or query-value for the attention's "
-    "query and value weights (default: all-linear; query-value in the demo and the presets)"
+    "query and value weights (default: all-linear; query-value in the demo and most presets)"
 )
 _LR_HELP = (
     "learning rate of AdamW after the warm-up (default: chosen by the model's width, from 1e-3 for "
@@ -319,7 +319,7 @@ def own_samples_term(
     KL(model before training ‖ model now) on them. It returns that KL, and the samples.
     Call this before `eval.begin`, which stores the choice of --own-samples.
     """
-    # A chat model has skills to lose, and with a single task nothing else guards the model.
+    # A chat model has skills to lose, and with a single task nothing else protects the model.
     is_needed = args.chat_template or len(tasks) == 1 or args.keep_prompts
     choose(vars(args), own_samples=128 if is_needed else 0)
     if args.keep_prompts and not args.own_samples:

@@ -68,7 +68,7 @@ __all__ = [
 
 MEMORY_HELP = (
     "fraction of each finished task's examples that is kept in the replay buffer (default: a "
-    "tenth, but at least 200 examples; exactly 0.1 in the demo and the presets)"
+    "tenth, but at least 200 examples; exactly 0.1 in the demo and most presets)"
 )
 MEMORY_SIZE_HELP = (
     "keep N examples of each finished task in the replay buffer (default: use --memory-fraction)"
@@ -319,7 +319,7 @@ def _parse_command(argv: Sequence[str] | None) -> argparse.Namespace:
 
     add = command("download", "Download a published data set from its publisher", "olora")
     names = [*download.SOURCES, *download.BY_HAND]
-    add("name", type=str.lower, choices=names, help="the data set, as listed in docs/datasets.md")
+    add("name", type=str.lower, choices=names, help="the data set; see docs/benchmarks.md")
     about = "download each HOST/PATH from URL/HOST/PATH instead (default: no mirror)"
     add("--mirror", metavar="URL", help=about)
 

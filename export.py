@@ -7,7 +7,7 @@ settings, and its README.md says what it was tuned on. To export the model as it
 earlier task, give RUN/adapters/1-TASK in place of RUN. Any PEFT adapter's folder works too.
 
 The merge runs on the CPU, in float32. The export is written to a temporary folder, reloaded, and
-compared with the adapter. It is renamed only if they agree. docs/one-data-set.md shows all the
+compared with the adapter. It is renamed only if they agree. docs/fine-tune.md shows all the
 steps from your data to the exported model.
 """
 

@@ -122,6 +122,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
         optimizer = torch.optim.AdamW([theta], weight_decay=0)
         validate = partial(causal_lm.mean_loss, loss_as_scored, task.validation, max_tokens)
 
+        # The training loop. After an interruption, it starts at the last checkpoint.
         for step in eval.resume_task(run, t, task.name, steps, state, optimizer, validate):
             examples = batch_at(pool, step, args.batch_size, (args.seed, t))  # line 5: from D_t ∪ M
             recalled = draw(memory, recall_size, (args.seed, "recall", t, step))  # line 8: from M
@@ -130,7 +131,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             # Lines 6 to 12: each call divides a loss by a count of tokens, and adds its gradient.
             loss = backward(cross_entropy, examples, answer_count(examples))
             mse = backward(hidden_state_mse, recalled, token_count(recalled), weight=args.gamma)
-            kl, own = add_own_samples(t, step)  # not in the paper, and 0 without --own-samples
+            kl, own = add_own_samples(t, step)  # not in the paper; --own-samples 0 turns it off
 
             dist.all_reduce(grad)  # sum the gradients of all processes
             grad_norm = clip_grad_norm_(theta, 1.0)

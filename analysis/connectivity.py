@@ -8,7 +8,7 @@ both tasks. That is called mode connectivity, and it is the idea behind I-LoRA (
 1).
 
 The results show the mean score on the earlier tasks (Acc-Pre), the score on the new task (Acc-Cur),
-the mean over all of those tasks (Acc-All), and the loss. See docs/analyses.md.
+the mean over all of those tasks (Acc-All), and the loss. See docs/benchmarks.md.
 """
 
 import argparse

@@ -6,7 +6,7 @@ Give it a finished run, any PEFT adapter (--adapter), or a whole fine-tuned mode
 base model writes some texts, and both models predict each token of them. The KL divergence between
 their predictions is 0 if nothing has changed, and grows as they differ. Both models also answer
 easy questions and follow simple instructions, and forgetting.html shows their answers side by side.
-docs/one-data-set.md explains the figures.
+docs/fine-tune.md explains the figures.
 """
 
 import argparse

@@ -8,7 +8,7 @@ question comes after a few solved examples, called shots: five in MMLU, three in
 
 MMLU is scored twice: by the likeliest of the four letters, and by what the model writes. If only
 the second score falls, the model has lost the answer format and not the knowledge. This is Table 4
-of the I-LoRA paper. See docs/analyses.md.
+of the I-LoRA paper. See docs/benchmarks.md.
 """
 
 import argparse

@@ -10,7 +10,7 @@ at a token of the previous task. The similarity is centred kernel alignment (CKA
 alike.
 
 It also draws a landscape: how much the embeddings change as the weights move towards either
-learner. This is Figure 4 of the I-LoRA paper. See docs/analyses.md.
+learner. This is Figure 4 of the I-LoRA paper. See docs/benchmarks.md.
 """
 
 import argparse

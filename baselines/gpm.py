@@ -105,6 +105,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
         optimizer = torch.optim.AdamW([theta], weight_decay=0)
         validate = partial(causal_lm.mean_loss, cross_entropy, task.validation, max_tokens)
 
+        # The training loop. After an interruption, it starts at the last checkpoint.
         for step in eval.resume_task(run, t, task.name, steps, state, optimizer, validate):
             examples = batch_at(pool, step, args.batch_size, (args.seed, t))
 

@@ -5,7 +5,7 @@ Before each task, the model writes short questions and answers them. At each ste
 predicted at the start of the task. It needs no old example, so it works on a single data set.
 
 It follows Marek et al. (2026), "Forgetting in Language Models: Capacity, Optimization, and
-Self-Generated Replay", https://arxiv.org/abs/2605.26097. docs/one-data-set.md has the results.
+Self-Generated Replay", https://arxiv.org/abs/2605.26097.
 
     python baselines/self_replay.py --model NAME --data FILE --out RUN
     torchrun baselines/self_replay.py --model NAME --data DIR --tasks A B C --out RUN
@@ -104,6 +104,7 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
         validate = partial(causal_lm.mean_loss, cross_entropy, task.validation, max_tokens)
         samples: list[data_prep.Example] = []
 
+        # The training loop. After an interruption, it starts at the last checkpoint.
         for step in eval.resume_task(run, t, task.name, steps, state, optimizer, validate):
             examples = batch_at(pool, step, args.batch_size, (args.seed, t))
             if not samples:  # not before the loop, since `resume_task` has to restore `start`

@@ -71,6 +71,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     eval.begin(run)
     monitor = training.Monitor(run, model, measures, state, learner, steps, keeps_last=True)
 
+    # The training loop. After an interruption, it starts at the last checkpoint.
     for step in eval.resume_task(run, 0, "general", steps, state, optimizer):
         texts = corpus.texts_at(corpora["captions"], step, caption_count, (args.seed,))
         examples = mask(texts, (args.seed, step))

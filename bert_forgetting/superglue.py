@@ -6,7 +6,7 @@ SuperGLUE (Wang et al., 2019) has eight tasks of language understanding, harder 
 score a model that was trained on captions, pass its run folder as --model. Scores are on the
 development sets, and predictions on any test sets are written as files for the leaderboard. The
 tasks AX-b and AX-g have no training set, and are scored by the model that was fine-tuned on RTE.
-docs/bert-scripts.md lists each task's metrics and settings.
+docs/bert.md lists the settings.
 """
 
 import json

@@ -4,7 +4,7 @@
 
 The task is MRPC, from the GLUE benchmark: say whether two sentences mean the same. The first
 argument is its official folder, and the second is a file of image captions from the COCO data set.
-docs/datasets.md says where to get both. The script
+docs/benchmarks.md says where to get both. The script
 
 1. fine-tunes the pretrained BERT on MRPC, and scores it;
 2. goes back to the pretrained BERT, and trains it to predict hidden tokens of the captions;

@@ -16,11 +16,11 @@ NOT_RUN = r"download|LLAMA_CPP|\$|examples/\w+\.py|docs/diagram"
 # Each is read from top to bottom, since a later command may need what an earlier one made.
 READINGS = [
     "README",
-    "one-data-set next-task documents",
-    "first-runs methods new-method walkthrough",
+    "fine-tune",
+    "methods code walkthrough",
     "runs scores",
     "models data",
-    "bert-scripts",
+    "bert",
 ]
 
 
@@ -48,7 +48,7 @@ def make_users_files(folder, toy_data):
     write_rows(folder / "captions.json", [{"caption": text} for text in demo.captions()[:40]])
     write_rows(folder / "FILE.jsonl", [{"answer": "yes", "prediction": "yes"}])
     shutil.copytree(ROOT / "examples", folder / "examples")
-    shutil.copy(ROOT / "baselines/lwf.py", folder / "mine.py")  # what new-method.md builds
+    shutil.copy(ROOT / "baselines/lwf.py", folder / "mine.py")  # what code.md builds
     for task, toy in zip("ABC", ("copy", "count", "reverse"), strict=True):
         shutil.copytree(toy_data / toy, folder / "DIR" / task)
     for task in ("dbpedia", "amazon", "yahoo", "agnews"):

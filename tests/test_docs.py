@@ -13,7 +13,7 @@ def test_the_new_method_page_turns_seq_into_lwf():
     def code(name):
         return (ROOT / "baselines" / name).read_text(encoding="utf-8").split('"""\n', 1)[1]
 
-    source, page = code("seq.py"), (ROOT / "docs/new-method.md").read_text(encoding="utf-8")
+    source, page = code("seq.py"), (ROOT / "docs/code.md").read_text(encoding="utf-8")
     for block in re.findall(r"```diff\n(.*?)```", page, re.DOTALL):
         lines = block.splitlines(keepends=True)
         old, new = ("".join(line[1:] or "\n" for line in lines if line[0] != sign) for sign in "+-")

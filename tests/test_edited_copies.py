@@ -67,8 +67,8 @@ READ = "    tasks = data_prep.read_tasks(args)\n"
 
 
 def documented(name):
-    """The block of docs/new-method.md that uses this name, indented as in `main`."""
-    page = (ROOT / "docs/new-method.md").read_text("utf-8")
+    """The block of docs/code.md that uses this name, indented as in `main`."""
+    page = (ROOT / "docs/code.md").read_text("utf-8")
     [block] = [b for b in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if name in b]
     return "".join(f"    {line}" for line in block.splitlines(keepends=True))
 

@@ -176,7 +176,7 @@ def test_an_adapter_that_does_not_fit_is_refused(flags, tiny_model, tmp_path):
 
 
 def test_the_page_ends_by_loading_the_result(trained, tiny_model, capsys):
-    page = (ROOT / "docs/next-task.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/fine-tune.md").read_text(encoding="utf-8")
     code = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1]
     adapter = trained("ilora", *GRADED) / "adapters/3-reverse"
     code = code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model))

@@ -22,7 +22,7 @@ from ilora_core.scoring.answers import KNOWN_METRICS
 
 # The published benchmarks: each one's model, settings, orders of tasks and metric.
 #
-# docs/datasets.md gives the sources, and where a preset departs from its benchmark's code.
+# docs/benchmarks.md gives the sources, and where a preset departs from its benchmark's code.
 
 # The demo's settings. A preset takes those that it does not name, so neither chooses any itself.
 DEMO: dict[str, object] = {
@@ -32,7 +32,7 @@ DEMO: dict[str, object] = {
     "max_answer_tokens": 8,
     "memory_fraction": 0.1,
 }
-# The I-LoRA paper's setting, as far as all methods share it. docs/methods.md gives the sources.
+# The I-LoRA paper's setting, as far as all methods share it. docs/benchmarks.md gives the sources.
 PAPER = {
     "model": "meta-llama/Llama-2-7b-hf",
     "tasks": ["C-STANCE", "FOMC", "MeetingBank", "ScienceQA",
@@ -247,7 +247,7 @@ def continual_settings(method: str, flags: Flags, typed: Flags, paper: Flags) ->
     if is_benchmark:
         settings["tasks"] = preset["tasks"]  # any that were given, with the benchmark's metric
         if not settings["data"]:
-            raise InputError(f"--preset {settings['preset']} needs --data; see docs/datasets.md")
+            raise InputError(f"--preset {settings['preset']} needs --data; see docs/benchmarks.md")
     if settings["patience"] and not settings["eval_every"]:
         raise InputError("--patience counts validation losses; add --eval-every N")
     if {"memory_fraction", "memory_size"} <= typed.keys():

@@ -32,7 +32,7 @@ def verdict(
             change = "is" if first is None or not last else f"went from {first:.2f} to"
             sentences.append(f"{task.name}: its {loss['kind']} {change} {now:.2f}.")
         if task.metric == "loss":
-            sentences.append("A loss does not show what it can answer; see docs/documents.md.")
+            sentences.append("A loss does not show what it can answer; see docs/fine-tune.md.")
             continue
         if not task.test:
             sentences.append(f"{task.name}: later tasks have taken over all its scored rows.")

@@ -1,7 +1,7 @@
 """Sequence packing with a shared prefix: a micro-batch as one row of distinct tokens.
 
 No layer but attention sees padding, or a second copy of an instruction. Attention gathers the row
-into right-padded sequences, makes one causal call, and gathers the result back. docs/speed.md has
+into right-padded sequences, makes one causal call, and gathers the result back. docs/models.md has
 a picture.
 """
 
