@@ -11,8 +11,8 @@ from test_defaults import chat_model
 from bert_forgetting.common import demo
 
 COMMAND = r"(?:python|torchrun)(?: --nproc-per-node (\d))? (\S+\.py)([^`#\n]*)"
-# These need a download, another program or a shell. The examples have tests of their own.
-NOT_RUN = r"download|LLAMA_CPP|\$|examples/\w+\.py|docs/diagram"
+# These need a download, another program, a shell or a large machine, or have tests of their own.
+NOT_RUN = r"download|LLAMA_CPP|\$|--blimp|--superglue|examples/\w+\.py|throughput"
 # Each is read from top to bottom, since a later command may need what an earlier one made.
 READINGS = [
     "README",

@@ -21,16 +21,18 @@ def mean_scores(method: str, when: str) -> np.ndarray:
 def draw(path: Path) -> None:
     figure = Figure(figsize=(9, 3), dpi=130, layout="constrained")
     panels = figure.subplots(1, len(TITLES), sharey=True)
+    best = mean_scores("mtl", "final").mean()
     for axes, (method, title) in zip(panels, TITLES.items(), strict=True):
         for when, (label, colour) in BARS.items():
             scores = mean_scores(method, when)
             tasks = range(1, len(scores) + 1)
             axes.bar(tasks, scores, 0.8 if when == "learned" else 0.55, color=colour, label=label)
-        axes.set_title(f"{title}: {mean_scores(method, 'final').mean():.0f}% at the end")
+        axes.axhline(best, color="black", linestyle=":", label="all tasks trained at once")
+        axes.set_title(f"{title}: {mean_scores(method, 'final').mean():.0f}%")
         axes.set(xticks=tasks, xlabel="task, in the order learned", ylim=(0, 100))
         axes.spines[["top", "right"]].set_visible(False)
-    panels[0].set_ylabel("right answers, %")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    panels[0].set_ylabel("right answers on BANKING77, %")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.savefig(path)
 
 
