@@ -27,11 +27,11 @@ def draw(path: Path) -> None:
             scores = mean_scores(method, when)
             tasks = range(1, len(scores) + 1)
             axes.bar(tasks, scores, 0.8 if when == "learned" else 0.55, color=colour, label=label)
-        axes.axhline(best, color="black", linestyle=":", label="all tasks trained at once")
+        axes.axhline(best, color="black", linestyle=":", label="mean of all tasks, trained at once")
         axes.set_title(f"{title}: {mean_scores(method, 'final').mean():.0f}%")
         axes.set(xticks=tasks, xlabel="task, in the order learned", ylim=(0, 100))
         axes.spines[["top", "right"]].set_visible(False)
-    panels[0].set_ylabel("right answers on BANKING77, %")
+    panels[0].set_ylabel("BANKING77, % right")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.savefig(path)
 
