@@ -55,6 +55,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     model.requires_grad_(False)
     for adapter in encoder.add_adapters(model, args.bottleneck):
         adapter.requires_grad_(True)
+    model.enable_input_require_grads()  # on a Mac, attention has dropout only if it has gradients
     # theta holds all trainable weights as one vector, and grad holds their gradients.
     theta, grad = training.flatten_trainable(model.parameters())
     state = {"theta": theta}  # a checkpoint saves these tensors and the optimiser

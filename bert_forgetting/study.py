@@ -42,6 +42,7 @@ from bert_forgetting import (
 )
 from bert_forgetting.common import comparison, corpus, demo, encoder, pictures, probes, tables
 from bert_forgetting.common.finetune import present_tasks
+from bert_forgetting.common.flags import MIN_STEPS, MIN_STEPS_HELP
 from bert_forgetting.common.tables import Records, markdown, tabulate
 from data_prep import InputError, bounded, say
 from ilora_core.cli import show
@@ -69,6 +70,7 @@ TRAINING_FLAGS = [
 METHOD_FLAGS = {"mlm_rehearsal": ["rehearsal_share"], "mlm_ewc": ["ewc_weight", "fisher_examples"]}
 _OWN_RATES = {"mlm_adapters": "adapters_lr", "mlm_ilora": "ilora_lr"}
 BENCHMARK_FLAGS = [
+    "min_steps",
     "max_train",
     "max_test",
     "data_seed",
@@ -126,9 +128,11 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add("--lr", type=bounded(float, 0), help=about)
     about = (
-        "the number of epochs of fine-tuning on each task (default: 3, but 10 for CB, COPA and WSC)"
+        "the number of epochs of fine-tuning on each task (default: 3, but 10 for CB, COPA and "
+        "WSC, and more where --min-steps needs them)"
     )
     add("--task-epochs", type=count, help=about)
+    add("--min-steps", type=bounded(int, 0), default=MIN_STEPS, help=MIN_STEPS_HELP)
     about = "the learning rate for fine-tuning on each task (default: 2e-5)"
     add("--task-lr", type=bounded(float, 0), help=about)
     about = "fine-tune on at most this many questions of each task (default: all)"

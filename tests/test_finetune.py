@@ -75,7 +75,7 @@ def test_fine_tuning_is_a_plain_loop(tiny_bert, tmp_path, task, classes, column)
         lines = ["\t".join(map(str, row)) for row in [("sentence1", "sentence2", column), *rows]]
         (tmp_path / task / f"{split}.tsv").write_text("\n".join(lines))
     places = f"--model {tiny_bert} --data {tmp_path} --out {tmp_path}/run"
-    glue.main([*places.split(), "--batch-size", "4", "--lr", "0.002"])
+    glue.main([*places.split(), "--batch-size", "4", "--lr", "0.002", "--min-steps", "0"])
     stock = AutoModelForSequenceClassification.from_pretrained(tiny_bert, num_labels=classes)
     stock.classifier = classifier(tiny_bert, classes).output
     optimizer = torch.optim.AdamW(stock.parameters(), weight_decay=0)

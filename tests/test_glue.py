@@ -5,7 +5,7 @@ import shutil
 
 import pyarrow.parquet
 import pytest
-from support import file_bytes, results
+from support import file_bytes, read_lines, results
 
 from bert_forgetting import glue
 from bert_forgetting.common import encoder, finetune
@@ -73,6 +73,38 @@ def test_finished_tasks_are_kept_and_changed_data_is_refused(
     (data / "RTE/dev.tsv").write_text("sentence1\tsentence2\tlabel\na\tb\tentailment")
     with pytest.raises(InputError, match="the content of RTE differs"):
         run(tiny_bert, data, out)
+
+
+def steps_taken(model, data, out, flags=""):
+    glue.main(
+        f"--model {model} --data {data} --tasks RTE --batch-size 4 --out {out} {flags}".split()
+    )
+    return len(read_lines(out / "RTE/log.jsonl"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "steps"),  # an epoch of these six rows has two steps
+    [
+        ("", 400),
+        ("--min-steps 7", 8),
+        ("--min-steps 7 --max-train 4", 7),
+        ("--min-steps 0", 6),
+        ("--epochs 1", 2),
+    ],
+)
+def test_a_small_task_gets_whole_epochs_until_it_has_enough_steps(
+    tiny_bert, made_up, tmp_path, flags, steps
+):
+    assert steps_taken(tiny_bert, made_up, tmp_path, flags) == steps
+
+
+def test_a_run_of_format_2_keeps_its_three_epochs(tiny_bert, made_up, tmp_path):
+    steps_taken(tiny_bert, made_up, tmp_path, "--min-steps 0")
+    config = json.loads((tmp_path / "config.json").read_bytes()) | {"format": 2}
+    del config["min_steps"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    shutil.rmtree(tmp_path / "RTE")  # as if it had stopped before this task
+    assert steps_taken(tiny_bert, made_up, tmp_path) == 6
 
 
 def test_a_constant_predictor_is_flagged(tiny_bert, made_up, tmp_path, capsys):

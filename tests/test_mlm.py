@@ -224,6 +224,26 @@ def test_steps_keep_the_best_checkpoint_and_the_saved_model_has_its_losses(train
         )
 
 
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_attention_has_dropout_only_with_gradients_as_a_mac_demands(
+    mlm_flags, name, tmp_path, monkeypatch
+):
+    attention, with_gradients = F.scaled_dot_product_attention, []
+
+    def watched(q, k, v, *mask, dropout_p=0.0, **options):
+        if dropout_p:
+            with_gradients.append(
+                torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
+            )
+        return attention(q, k, v, *mask, dropout_p=dropout_p, **options)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", watched)
+    model = str(make_encoder("bert", tmp_path / "bert"))  # this one has dropout
+    command = [*mlm_flags, *QUICK.get(name, ()), "--model", model, "--steps", "2"]
+    script(name).main([*command, "--out", str(tmp_path / "run")])
+    assert with_gradients and all(with_gradients)
+
+
 # The scripts that add to the checkpoint's state, and the one that draws its own texts.
 @pytest.mark.parametrize("name", ["mlm_ewc", "mlm_ilora", "mlm_averaging", "control"])
 def test_a_run_with_dropout_resumes_to_the_same_bits(mlm_flags, name, tmp_path, monkeypatch):

@@ -16,7 +16,9 @@ def test_the_table_is_the_stages_results_and_grows_without_repeating_one(
     mlm_flags, tmp_path, capsys
 ):
     command = [*mlm_flags, "--max-train", "8", "--max-test", "20", "--out", str(tmp_path)]
+    command += ["--min-steps", "4"]
     study.main([*command, "--tasks", "SST-2"])
+    assert (tmp_path / "mlm/seed-0/glue/SST-2/log.jsonl").read_bytes().count(b"\n") == 4
     finished = file_bytes(tmp_path, "*/seed-0/**/log.jsonl")
     study.main([*command, "--tasks", "SST-2", "CoLA", "--methods", "adapters", "--seeds", "0", "1"])
     assert len(finished) == 3 and finished.items() <= file_bytes(tmp_path).items()  # times and all

@@ -104,7 +104,7 @@ def test_a_long_passage_is_cut_to_the_models_own_limit(tiny_bert, tmp_path):
     AutoTokenizer.from_pretrained(model, model_max_length=40).save_pretrained(model)
     for split in ("train", "val"):
         write_rows(tmp_path / f"RTE/{split}.jsonl", [NLI | {"premise": "a dog " * 400, "idx": 0}])
-    superglue.main(f"--model {model} --data {tmp_path} --out {tmp_path}/run".split())
+    superglue.main(f"--model {model} --data {tmp_path} --epochs 1 --out {tmp_path}/run".split())
     assert read_lines(tmp_path / "run/RTE/log.jsonl")[0]["tokens"] == 40
 
 

@@ -8,6 +8,7 @@ files into the `Task`s defined here, and supply their own metrics and leaderboar
 import argparse
 import hashlib
 import json
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
@@ -305,11 +306,13 @@ def _sample(items: list[Item], limit: int | None, seed: data_prep.Seed) -> list[
 
 def _prepared(task: Task, args: argparse.Namespace, limit: int) -> Task:
     seed = (args.data_seed, task.name)
+    train = _sample(task.train, args.max_train, seed)
+    needed = math.ceil(args.min_steps / data_prep.step_count(train, args.batch_size, epochs=1))
     return replace(
         task,
-        train=_sample(task.train, args.max_train, seed),
+        train=train,
         splits=[replace(s, items=_sample(s.items, args.max_test, seed)) for s in task.splits],
-        epochs=args.epochs or task.epochs,
+        epochs=args.epochs or max(task.epochs, needed),
         max_tokens=args.max_tokens or min(task.max_tokens, limit),
     )
 

@@ -5,6 +5,14 @@ from collections.abc import Sequence
 
 from data_prep import bounded
 
+# After fewer steps, a score is mostly luck: Zhang et al. (2021), "Revisiting Few-sample BERT
+# Fine-tuning".
+MIN_STEPS = 400
+MIN_STEPS_HELP = (
+    "fine-tune a small task for more epochs, until it has had this many steps. It has no effect if "
+    "you set the number of epochs, and 0 gives the thesis's setting"
+)
+
 
 def add_text_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("text").add_argument
@@ -92,9 +100,10 @@ def add_benchmark_flags(parser: argparse.ArgumentParser, names: Sequence[str]) -
     add("--max-tokens", type=bounded(int, 8), help=about)
     about = (
         "the number of passes over each task's training set (default: 3, but 10 for SuperGLUE's "
-        "CB, COPA and WSC)"
+        "CB, COPA and WSC, and more where --min-steps needs them)"
     )
     add("--epochs", type=count, help=about)
+    add("--min-steps", type=natural, default=MIN_STEPS, help=MIN_STEPS_HELP)
     about = "the number of examples in a step, over all processes together"
     add("--batch-size", type=count, default=32, help=about)
     about = "the peak learning rate of the AdamW optimiser"

@@ -98,6 +98,7 @@ _FORMAT_2: dict[str, Flags] = {
         "skip_between": False,
     },
     "lama": {"own_answers": False},
+    **{method: {"min_steps": 0} for method in ("glue", "superglue", "study")},
     **{method: {"balanced_memory": False} for method in ("agem", "gem", "derpp")},
 }
 # With these, ilora.py takes the steps that er.py took with own samples.
