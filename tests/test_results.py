@@ -30,7 +30,10 @@ def scores(run, when):
 def by_example(stream, method, measure):
     """For each run and task, an array over test examples. The sum of their means is the measure."""
     if measure == "Acc − er":
-        pairs = zip(by_example(stream, method, "Acc"), by_example(stream, "er", "Acc"), strict=True)
+        seeds = [[run["seed"] for run in runs_of(stream, name)] for name in (method, "er")]
+        assert seeds[0] == seeds[1][: len(seeds[0])]  # `er` may have further seeds
+        both = [by_example(stream, name, "Acc") for name in (method, "er")]
+        pairs = zip(*both, strict=False)
         return [[x - y for x, y in zip(*pair, strict=True)] for pair in pairs]
     found = []
     for run in runs_of(stream, method):
@@ -64,6 +67,7 @@ def test_the_table_follows_from_the_committed_scores():
     assert body
     for method, *cells in body:
         row = dict(zip(columns, cells, strict=True))
+        assert int(row["seeds"]) == len(runs_of("banking77", method))
         for measure in filter(row.get, ("Acc", "Acc − er", "BWT")):
             assert_shows(row[measure], measured("banking77", method, measure))
 
