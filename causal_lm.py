@@ -17,6 +17,7 @@ Most of the code is in ilora_core/model/, and this module passes it on. Read it 
 Some methods also need these:
 
     pairs.py        keeps frozen LoRA matrices beside the ones that are trained
+    adjustment.py   keeps the newest task's labels from winning by their number
     sampling.py     has the model write its own training examples
 
 You can skip the other files there. They only save time or memory.
@@ -46,6 +47,7 @@ from ilora_core.data.examples import Example, Task, answer_count, draw, latest_s
 from ilora_core.data.tokens import prompt_examples
 from ilora_core.model import defaults, learners
 from ilora_core.model.adapters import check_repeatable
+from ilora_core.model.adjustment import Offsets, logit_offsets
 from ilora_core.model.checks import is_trained_token
 from ilora_core.model.defaults import lora_rate
 from ilora_core.model.forward import (
@@ -105,17 +107,17 @@ from ilora_core.run.gradients import Backward, add_gradient, micro_batches
 from ilora_core.run.processes import default_dtype, device, gather, world_size
 
 __all__ = [
-    "AdapterPool", "KEEP_PROMPTS_HELP", "Learner", "Model", "OWN_SAMPLES_HELP", "PromptPool",
-    "TaskAdapters", "add_earlier", "add_flags", "add_gradient", "add_own_sample_flags", "all_pairs",
-    "answer_logits", "answer_loss", "backward_into", "basis_bytes", "flatten_trainable",
-    "hidden_states", "in_float64", "input_moments", "kl_divergence", "learning_rate",
-    "load_base_model", "load_tokenizer", "lora_layers", "lora_matrices", "lora_rate",
-    "lora_targets", "make_trainable", "map_examples", "mean_loss", "micro_batch_tokens",
-    "micro_batches", "moment_groups", "named_input_moments", "no_pairs", "own_samples",
-    "own_samples_term", "prompt_examples", "prompt_features", "random_embeddings", "reserve_memory",
-    "samples_by_task", "save_adapter", "save_adapter_pool", "save_pairs", "save_pool",
-    "save_prompt", "save_task_adapters", "saved_samples", "token_losses", "weights_swapped",
-    "with_pool_prompts", "with_questions", "with_soft_prompt",
+    "AdapterPool", "KEEP_PROMPTS_HELP", "Learner", "Model", "OWN_SAMPLES_HELP", "Offsets",
+    "PromptPool", "TaskAdapters", "add_earlier", "add_flags", "add_gradient",
+    "add_own_sample_flags", "all_pairs", "answer_logits", "answer_loss", "backward_into",
+    "basis_bytes", "flatten_trainable", "hidden_states", "in_float64", "input_moments",
+    "kl_divergence", "learning_rate", "load_base_model", "load_tokenizer", "logit_offsets",
+    "lora_layers", "lora_matrices", "lora_rate", "lora_targets", "make_trainable", "map_examples",
+    "mean_loss", "micro_batch_tokens", "micro_batches", "moment_groups", "named_input_moments",
+    "no_pairs", "own_samples", "own_samples_term", "prompt_examples", "prompt_features",
+    "random_embeddings", "reserve_memory", "samples_by_task", "save_adapter", "save_adapter_pool",
+    "save_pairs", "save_pool", "save_prompt", "save_task_adapters", "saved_samples", "token_losses",
+    "weights_swapped", "with_pool_prompts", "with_questions", "with_soft_prompt",
 ]  # fmt: skip
 
 OWN_SAMPLES_HELP = (

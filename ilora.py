@@ -10,8 +10,12 @@ examples, a mean squared error (MSE) pulls the fast learner's hidden states towa
 docs/walkthrough.md explains each step. "Line N" and "Eq. N" below refer to Algorithm 1 and the
 equations of "Analyzing and Reducing Catastrophic Forgetting in Parameter Efficient Tuning" (2024).
 
-For a chat model or a single task, this script adds a term to the paper's two losses, to keep what
-the model knew before. `causal_lm.own_samples_term` has it, and --own-samples 0 leaves it out.
+By default, this script adds two things to the paper's loss:
+
+- If the answers are labels, it corrects for old ones being rare in the replay buffer.
+  `causal_lm.logit_offsets` has that, and --no-logit-adjustment leaves it out.
+- For a chat model or a single task, a third term keeps what the model knew before.
+  `causal_lm.own_samples_term` has it, and --own-samples 0 leaves it out.
 """
 
 import argparse
@@ -41,6 +45,8 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     about = "fill the replay buffer evenly over the distinct answers, so that no label is lost"
     add("--balanced-memory", action="store_true", help=about)
     add("--replay-share", type=bounded(float, 0, 0.99), help=data_prep.REPLAY_HELP)
+    about = "correct the cross-entropy for old labels being rare in the replay buffer"
+    add("--logit-adjustment", action=argparse.BooleanOptionalAction, default=True, help=about)
     about = "replayed examples per step for the MSE, and own samples (default: batch size / 4)"
     add("--memory-batch-size", type=bounded(int, 1), help=about)
     add("--gamma", type=bounded(float, 0), default=1.0, help="weight of the MSE in the loss, Eq. 4")
@@ -54,6 +60,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     causal_lm.add_own_sample_flags(parser)
     # These take the place of the defaults above under --preset paper.
     paper = {"memory_fraction": 0.1, "gamma": 1.0, "beta": 0.25, "slow_every": 1, "learner": "slow"}
+    paper["logit_adjustment"] = False
     return eval.parse_flags(parser, "ilora", argv, paper)
 
 
@@ -88,9 +95,10 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
     state["k"] = k = torch.tensor(0)  # steps so far, over all tasks
     recall_size = args.memory_batch_size or max(args.batch_size // 4, 1)
     keep = data_prep.draw_balanced if args.balanced_memory else draw_fraction
+    offsets: causal_lm.Offsets = {}  # what logit adjustment adds to each label's logits
 
     def cross_entropy(batch: Sequence[data_prep.Example]) -> torch.Tensor:
-        return answer_loss(model, batch)
+        return answer_loss(model, batch, offsets=offsets)
 
     def loss_as_scored(batch: Sequence[data_prep.Example]) -> torch.Tensor:
         """The validation loss, which is taken on the learner that will be scored."""
@@ -118,6 +126,8 @@ def main(argv: Sequence[str] | None = None) -> eval.Results:
             seed = (args.seed, "keep", old.name)
             memory += keep(old.train, args.memory_fraction, seed, args.memory_size)
         pool = data_prep.with_replay(task.train, memory, args.replay_share)  # task data D_t ∪ M
+        if args.logit_adjustment:  # not in the paper
+            offsets = causal_lm.logit_offsets(tasks[: t + 1], memory, args.replay_share)
         steps = data_prep.step_count(pool, args.batch_size, task.epochs)
         optimizer = torch.optim.AdamW([theta], weight_decay=0)
         validate = partial(causal_lm.mean_loss, loss_as_scored, task.validation, max_tokens)

@@ -24,7 +24,7 @@ I-LoRA adds three things to LoRA:
 The numbers in the comments are the lines of Algorithm 1 in "Analyzing and Reducing Catastrophic
 Forgetting in Parameter Efficient Tuning" (2024). That paper calls the fast learner the working
 memory and the slow one the long-term memory, hence θ^w and θ^l. This file takes the same steps as
-the project's main script, ilora.py, and uses the same random seeds.
+the project's main script, `ilora.py --no-logit-adjustment`, and uses the same random seeds.
 """
 
 import argparse

@@ -48,6 +48,7 @@ def test_minimal_takes_the_steps_of_the_script(tiny_model, method, name, weights
     data = ["--data", str(tmp_path / "data"), "--tasks", *stream, "--max-answer-tokens", "9"]
     data += ["--epochs", "1", "--lora-targets", "query-value", "--no-verdict", "--max-test", "1"]
     data += ["--memory-fraction", "0.1"] if name != "seq" else []
+    data += ["--no-logit-adjustment"] if name == "ilora" else []
     script(name).main(["--model", str(tiny_model), *data, "--out", str(tmp_path / "run")])
     tasks = {task: minimal.tokenize(make_tokenizer(), rows) for task, (rows, _) in stream.items()}
     *_, slow = minimal.learn(str(tiny_model), tasks, *minimal.METHODS[method])

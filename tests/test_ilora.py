@@ -21,6 +21,7 @@ from support import (
     stock_loss,
     tokenized_tasks,
     trainable,
+    write_rows,
 )
 from transformers import AutoModelForCausalLM
 
@@ -63,7 +64,7 @@ def algorithm_1(model_folder, tasks, gamma, beta, every, recall):
 def test_ilora_is_algorithm_1(trained, flags, tiny_model, gamma, beta, every, recall):
     run = trained(
         *("ilora", "--epochs", 2, "--memory-fraction", 0.25, "--gamma", gamma, "--beta", beta),
-        *("--slow-every", every, "--memory-batch-size", recall),
+        *("--slow-every", every, "--memory-batch-size", recall, "--no-logit-adjustment"),
     )
     fast, slow, log = algorithm_1(tiny_model, tokenized_tasks(*flags), gamma, beta, every, recall)
     for folder, expected in [("fast", fast), ("slow", slow), (".", slow)]:
@@ -77,7 +78,10 @@ def test_the_authors_variant_replays_a_whole_batch_and_compares_every_layer(
     trained, flags, tiny_model
 ):
     own = ("--replay-share", 0.5, "--mse-layers", "all", "--memory-fraction", 0.5, "--gamma", 3)
-    run, tasks = trained("ilora", "--tasks", "copy", "count", *own), tokenized_tasks(*flags)
+    run, tasks = (
+        trained("ilora", "--tasks", "copy", "count", *own, "--no-logit-adjustment"),
+        tokenized_tasks(*flags),
+    )
     fast, slow = (lora_model(tiny_model, run / "adapters/1-copy" / n) for n in ("fast", "slow"))
     memory = draw_fraction(tasks[0].train, 0.5, (0, "keep", "copy"))
 
@@ -94,8 +98,36 @@ def test_the_authors_variant_replays_a_whole_batch_and_compares_every_layer(
     assert (line["loss"], line["mse"], line["grad_norm"]) == pytest.approx(expected, rel=1e-3)
 
 
+def test_the_default_loss_adjusts_the_logits(flags, tiny_model, tmp_path):
+    for name, answer in {"old": "a", "new": "b"}.items():
+        rows = [{"prompt": f"{name} {n}", "answer": answer} for n in range(10)]
+        write_rows(tmp_path / name / "train.jsonl", rows[:4])
+        write_rows(tmp_path / name / "test.jsonl", rows[4:])
+    argv = [*flags, "--data", str(tmp_path), "--tasks", "old", "new", "--epochs", "3"]
+    run = tmp_path / "run"
+    tasks = tokenized_tasks(*argv)
+    script("ilora").main([*argv, "--memory-size", "1", "--out", str(run)])
+    fast, slow = (lora_model(tiny_model, run / "adapters/1-old" / n) for n in ("fast", "slow"))
+
+    batch = tasks[1].train + draw(tasks[0].train, 1, (0, "keep", "old"))
+    *start, old, _ = batch[-1].answer_ids
+    *_, new, _ = batch[0].answer_ids
+    ce = 0
+    for e in batch:  # each label is half of the tasks, but a fifth or four fifths of this batch
+        logits = fast(torch.tensor([e.ids])).logits[0, len(e.prompt_ids) - 1 : -1]
+        offsets = torch.zeros_like(logits)
+        offsets[len(start), [old, new]] = torch.tensor([0.2 / 0.5, 0.8 / 0.5]).log()
+        ce += F.cross_entropy(logits + offsets, torch.tensor(e.answer_ids)) / len(batch)
+    mse = F.mse_loss(stock_hidden(fast, batch[-1]), stock_hidden(slow, batch[-1]).detach())
+    norm = flat(torch.autograd.grad(ce + mse, trainable(fast))).norm()
+    line = read_lines(run / "log.jsonl")[3]
+    expected = ce.item(), mse.item(), norm.item()
+    assert (line["loss"], line["mse"], line["grad_norm"]) == pytest.approx(expected, rel=1e-4)
+
+
 def test_gamma_zero_gives_er_bit_for_bit(trained):
-    ilora, er = trained("ilora", "--gamma", 0, "--learner", "fast"), trained("er")
+    ilora = trained("ilora", "--gamma", 0, "--learner", "fast", "--no-logit-adjustment")
+    er = trained("er")
     assert torch.equal(state(ilora)["theta"], state(er)["theta"])
     assert file_bytes(ilora, "adapters/*/*") == file_bytes(er, "adapters/*/*")
     assert predictions(ilora) == predictions(er)
@@ -124,6 +156,7 @@ def test_the_preset_is_the_papers_setting_and_a_flag_wins(tmp_path):
     assert (args.model, args.lora_rank, args.lora_alpha) == ("meta-llama/Llama-2-7b-hf", 8, 16)
     assert (args.lr, args.warmup, args.batch_size, args.epochs) == (1e-4, 0.2, 16, 1)
     assert (args.gamma, args.beta, args.memory_fraction) == (1, 0.25, 0.1)
+    assert not args.logit_adjustment
     assert (args.max_train, args.max_test, args.max_prompt_tokens) == (5000, 500, 1024)
     order = "C-STANCE FOMC MeetingBank ScienceQA NumGLUE-cm 20Minuten MedMCQA JEC-QA"
     assert " ".join(args.tasks) == order

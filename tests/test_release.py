@@ -305,6 +305,17 @@ def test_a_misread_run_goes_on_with_the_right_reading_of_the_rows_that_it_scored
     assert len(train := stored_rows(half, task, "train.jsonl")) > 17 and not {*train} & {*scored}
 
 
+def test_a_run_of_format_3_from_before_logit_adjustment_goes_on_without_it(trained, tmp_path):
+    plain = "--no-logit-adjustment"
+    run = shutil.copytree(trained("ilora", "--tasks", "copy", plain), tmp_path / "run")
+    config = json.loads((run / "config.json").read_bytes())
+    del config["logit_adjustment"]
+    (run / "config.json").write_text(json.dumps(config))
+    more = tmp_path / "more"
+    script("ilora").main(["--continue-from", str(run), "--tasks", "count", "--out", str(more)])
+    assert json.loads((more / "config.json").read_bytes())["logit_adjustment"] is False
+
+
 def test_a_retired_setting_is_named(stored, tmp_path, capsys):
     earlier = ["--continue-from", str(stored / "bab7cce/finished/patience")]
     script("seq").main([*earlier, "--tasks", "reverse:edit", "--out", str(tmp_path / "more")])

@@ -65,7 +65,8 @@ def test_rank_0_trains_and_saves_all_weights_as_a_plain_loop_does(flags, family,
 
 
 def test_at_rank_0_ilora_without_its_loss_is_still_er(trained):
-    ours, er = trained("ilora", "--lora-rank", 0, "--gamma", 0), trained("er", "--lora-rank", 0)
+    ours = trained("ilora", "--lora-rank", 0, "--gamma", 0, "--no-logit-adjustment")
+    er = trained("er", "--lora-rank", 0)
     assert torch.equal(state(ours)["theta"], state(er)["theta"])
     assert not torch.equal(state(ours)["slow"], state(er)["theta"])
 

@@ -134,6 +134,8 @@ def additions(run: Finished) -> str:
         added.append(f"replay share {flags['replay_share']:g}")
     if flags.get("balanced_memory"):
         added.append("balanced buffer")
+    if flags.get("logit_adjustment"):
+        added.append("logit adjustment")
     return ", ".join(added)
 
 

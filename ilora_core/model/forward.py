@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ilora_core.data.examples import Example, answer_count
 from ilora_core.model import padded
+from ilora_core.model.adjustment import Offsets, with_offsets
 from ilora_core.model.fast.packing import Prefix, is_fast, logits_at, pack
 from ilora_core.model.inputs import mixed_precision, upload
 from ilora_core.model.weights import Model, unwrapped, vocabulary_size, without_head
@@ -19,16 +20,30 @@ from ilora_core.run.gradients import in_micro_batches, in_passes, micro_batches
 from ilora_core.run.processes import gather, progress, rank, serve_others, world_size
 
 
-def answer_loss(model: Model, batch: Sequence[Example], soft: Tensor | None = None) -> Tensor:
-    """Cross-entropy, summed over each answer and its end-of-text token."""
-    return token_losses(model, batch, soft).sum()
+def answer_loss(
+    model: Model,
+    batch: Sequence[Example],
+    soft: Tensor | None = None,
+    offsets: Offsets | None = None,
+) -> Tensor:
+    """Cross-entropy, summed over each answer and its end-of-text token.
+
+    Any `offsets`, which come from `logit_offsets`, are first added to the logits.
+    """
+    return token_losses(model, batch, soft, offsets=offsets).sum()
 
 
 def token_losses(
-    model: Model, batch: Sequence[Example], soft: Tensor | None = None, prefix: Prefix | None = None
+    model: Model,
+    batch: Sequence[Example],
+    soft: Tensor | None = None,
+    prefix: Prefix | None = None,
+    offsets: Offsets | None = None,
 ) -> Tensor:
     """The cross-entropy of each example's trained tokens in turn."""
     logits, tokens = answer_logits(model, batch, soft, prefix), []
+    if offsets:
+        logits = with_offsets(logits, batch, offsets)
     for example in batch:
         tokens += [example.prompt_ids[i] for i in example.earlier_answers] + [*example.answer_ids]
     targets = upload(tokens, logits.device)

@@ -101,10 +101,12 @@ _FORMAT_2: dict[str, Flags] = {
     **{method: {"min_steps": 0} for method in ("glue", "superglue", "study")},
     **{method: {"balanced_memory": False} for method in ("agem", "gem", "derpp")},
 }
+# What a run of any format had, in the same way.
+_FORMAT_3: dict[str, Flags] = {"ilora": {"logit_adjustment": False}}
 # With these, ilora.py takes the steps that er.py took with own samples.
 _ER_AS_ILORA = {"method": "ilora", "gamma": 0.0, "learner": "fast"}
 _ER_AS_ILORA |= {"beta": 0.9, "slow_every": 1, "mse_layers": "last", "memory_batch_size": None}
-_ER_STEP = "ilora.py --gamma 0 --learner fast"
+_ER_STEP = "ilora.py --gamma 0 --learner fast --no-logit-adjustment"
 
 
 def upgrade(config: Flags, folder: Path) -> Flags:
@@ -117,7 +119,9 @@ def upgrade(config: Flags, folder: Path) -> Flags:
         raise InputError(f"{found}; upgrade, or use another folder")
     if config["format"] == 1:
         config = _to_format_2(config)
-    return _to_format_3(config) if config["format"] == 2 else config
+    if config["format"] == 2:
+        config = _to_format_3(config)
+    return _FORMAT_3.get(config["method"], {}) | config
 
 
 def _to_format_2(config: Flags) -> Flags:
