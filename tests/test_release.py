@@ -162,7 +162,7 @@ def command(recorded, out, is_upgraded=True):
     commands = json.loads((recorded.parents[1] / "commands.json").read_bytes())
     name, *argv = commands[recorded.name].split()
     if is_upgraded and recorded.parts[-3] == "eebeda4" and recorded.name in ER_WITH_OWN_SAMPLES:
-        name, argv = "ilora", [*argv, "--gamma", "0", "--learner", "fast"]
+        name, argv = "ilora", [*argv, "--gamma", "0", "--learner", "fast", "--no-logit-adjustment"]
     return name, [*argv, "--out", str(out)]
 
 
@@ -415,9 +415,8 @@ def test_stored_runs_compare_as_they_did(stored, release, tmp_path):
 def test_a_stored_run_and_a_new_one_are_two_seeds_of_one_row(stored, release, tmp_path):
     old = stored / release / "finished/two-learners"
     name, argv = command(old, tmp_path / "new")
-    script(name).main(
-        [*(old_epochs(old) if release == "eebeda4" else OLD_DEFAULTS), *argv, "--seed", "1"]
-    )
+    defaults = old_epochs(old) if release == "eebeda4" else OLD_DEFAULTS
+    script(name).main([*defaults, "--no-logit-adjustment", *argv, "--seed", "1"])
     runs = [str(old), str(tmp_path / "new")]
     compare.main([*runs, "--out", str(tmp_path / "tables")])
     assert json.loads((tmp_path / "tables/compare.json").read_bytes())["runs"] == {"ilora": runs}

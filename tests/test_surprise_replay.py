@@ -45,6 +45,7 @@ def test_with_no_memory_and_no_average_it_is_seq(trained):
 
 
 def test_the_scored_learner_is_ilora_s_average(trained, tiny_model):
-    ours, ilora = (trained(name, "--memory-fraction", 0) for name in ("surprise_replay", "ilora"))
+    ours = trained("surprise_replay", "--memory-fraction", 0)
+    ilora = trained("ilora", "--memory-fraction", 0, "--no-logit-adjustment")
     saved = flat(trainable(lora_model(tiny_model, ours / "adapters/3-reverse")))
     assert torch.equal(saved, state(ilora)["slow"]) and not torch.equal(saved, state(ours)["theta"])
