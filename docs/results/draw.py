@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 FOLDER = Path(__file__).parent
-TITLES = {"seq": "plain fine-tuning", "er": "replay", "ilora": "I-LoRA"}
+TITLES = {"seq": "plain fine-tuning", "er": "replay", "ilora": "our I-LoRA"}
 BARS = {"learned": ("just after it was learned", "#cccccc"), "final": ("at the end", "#0b62a4")}
 
 
