@@ -7,7 +7,7 @@ import pytest
 from support import make_wordpiece, results
 from transformers import DataCollatorForLanguageModeling
 
-from bert_forgetting import mlm
+from bert_forgetting import control, mlm, study
 from bert_forgetting.common import corpus, demo, text_files
 from data_prep import InputError
 
@@ -138,6 +138,65 @@ def test_a_stored_run_that_took_a_table_for_plain_text_still_opens(mlm_flags, tm
     assert "now gives other texts" in capsys.readouterr().err and results(out)["kept_step"] == 4
 
 
+def general_file(path, mark):
+    lines = [f"The {mark} river {n} flows north ." for n in range(40)]
+    rows = [json.dumps({"text": line}) for line in lines] if path.suffix == ".jsonl" else lines
+    path.write_text("\n".join(rows), encoding="utf-8")
+    return str(path)
+
+
+@pytest.mark.parametrize("flag", ["--general", "--general-test"])
+@pytest.mark.parametrize("name", ["cut.txt", "cut.jsonl"])
+def test_general_text_with_its_words_cut_out_is_refused(tmp_path, flag, name):
+    files = {"--general": general_file(tmp_path / "whole.txt", "Rhine")}
+    files[flag] = general_file(tmp_path / name, "<unk>")
+    with pytest.raises(InputError, match=f"{name}: 40 rare words .* wiki.train.raw"):
+        mlm.main([*sum(files.items(), ()), "--out", str(tmp_path / "run")])
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_text_that_only_mentions_the_mark_keeps_it(tmp_path):
+    texts = [*demo.general_text(), "An unknown word is written <unk>."]
+    (tmp_path / "a.txt").write_text("\n".join(texts), encoding="utf-8")
+    general = corpus.read_corpora(mlm.parse_flags(["--general", f"{tmp_path}/a.txt"]))["general"]
+    assert general.texts(range(len(texts))) == texts
+
+
+def test_of_the_published_wikitexts_only_the_raw_one_is_taken(shared):
+    def read_general(name):
+        flags = ["--general", str(shared / "data/wikipedia" / name)]
+        return corpus.read_corpora(mlm.parse_flags(flags))["general"]
+
+    assert len(read_general("wiki.valid.raw").train) > 1000
+    with pytest.raises(InputError, match="raw version"):
+        read_general("wikitext-2-valid.txt")
+
+
+def test_a_stored_study_on_text_with_words_cut_out_goes_on(mlm_flags, tmp_path):
+    # Releases that took such text deleted the mark, so they read both of these files alike.
+    flags = [
+        *mlm_flags,
+        "--general",
+        general_file(tmp_path / "a.txt", ""),
+        "--out",
+        str(tmp_path / "run"),
+    ]
+    study.main([*flags, "--methods", "mlm"])
+    general_file(tmp_path / "a.txt", "<unk>")
+    study.main([*flags, "--methods", "control"])
+    first, added = (results(tmp_path / f"run/{name}/seed-0/train") for name in ("mlm", "control"))
+    assert added["before"] == first["before"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "size"), [("", 32), ("--captions a.txt", 256), ("--captions a.txt --batch-size 8", 8)]
+)
+@pytest.mark.parametrize("script", [mlm, control, study])
+def test_real_captions_get_a_large_batch(script, flags, size):
+    tasks = ["--tasks", "CoLA"] if script is study else []  # the study's demo has its own size
+    assert script.parse_flags([*tasks, *flags.split()]).batch_size == size
+
+
 @pytest.mark.parametrize(
     "columns",
     [
@@ -155,7 +214,7 @@ def test_a_parquet_file_gives_its_texts(tmp_path, columns):
 
 def test_wikitext_loses_its_headings_and_marks(tmp_path):
     (tmp_path / "a.txt").write_text(
-        " \n = = Life = = \n A 3 @.@ 5 m <unk> well @-@ known\nCategory:Fish\nx = y =\n"
+        " \n = = Life = = \n A 3 @.@ 5 m well @-@ known\nCategory:Fish\nx = y =\n"
     )
     assert everything(read(tmp_path / "a.txt")) == ["A 3.5 m well-known", "x = y ="]
 

@@ -16,9 +16,7 @@ def test_the_table_is_the_stages_results_and_grows_without_repeating_one(
     mlm_flags, tmp_path, capsys
 ):
     command = [*mlm_flags, "--max-train", "8", "--max-test", "20", "--out", str(tmp_path)]
-    command += ["--min-steps", "4"]
     study.main([*command, "--tasks", "SST-2"])
-    assert (tmp_path / "mlm/seed-0/glue/SST-2/log.jsonl").read_bytes().count(b"\n") == 4
     finished = file_bytes(tmp_path, "*/seed-0/**/log.jsonl")
     study.main([*command, "--tasks", "SST-2", "CoLA", "--methods", "adapters", "--seeds", "0", "1"])
     assert len(finished) == 3 and finished.items() <= file_bytes(tmp_path).items()  # times and all
@@ -38,6 +36,13 @@ def test_the_table_is_the_stages_results_and_grows_without_repeating_one(
     assert imread(tmp_path / "results.png").std() > 0.05
     with pytest.raises(InputError, match="--max-train is 8 there"):
         study.main([*command, "--max-train", "9"])
+
+
+def test_fine_tuning_takes_the_fewest_steps_that_were_asked_for(mlm_flags, tmp_path):
+    glue = study._write_files(tmp_path / "glue", demo.glue_files())
+    flags = ["--glue", glue, "--tasks", "SST-2", "--max-train", "8", "--max-test", "8"]
+    study.main([*mlm_flags, *flags, "--min-steps", "5", "--out", str(tmp_path / "run")])
+    assert (tmp_path / "run/mlm/seed-0/glue/SST-2/log.jsonl").read_bytes().count(b"\n") == 5
 
 
 @pytest.mark.usefixtures("pictures")

@@ -24,7 +24,7 @@ from bert_forgetting.common import demo, flags
 from bert_forgetting.common.encoder import Tokenizer, Tokens
 from bert_forgetting.common.text_files import read_texts
 from data_prep import InputError, Seed, draw, say
-from ilora_core.cli import choose, show
+from ilora_core.cli import Flags, choose, show
 from ilora_core.run.config import read_config
 from ilora_core.run.folder import Run, open_folder, release
 from ilora_core.run.migration import corpus_as_held_out
@@ -32,6 +32,8 @@ from ilora_core.run.migration import corpus_as_held_out
 MASK_RATE = 0.15
 MAX_CHARACTERS = {"captions": 100_000, "general": 2_000_000}  # the longest text allowed
 CUT_SAMPLE = 5000  # this many texts are tokenised to estimate what --max-tokens cuts off
+# A text may have one <unk> in this many characters. WikiText-2 has one in about 100.
+CHARACTERS_PER_UNK = 10_000
 ReadFile = Callable[[Path, Callable[[str, object], None]], None]
 
 
@@ -136,7 +138,7 @@ def read_corpora(args: argparse.Namespace, needs_general: bool = False) -> dict[
         who = "this method" if needs_general else "--general-test"
         raise InputError(f"{who} needs general text; pass --general FILE, such as Wikipedia")
     corpora, read_file = {}, partial(read_texts, encoding=args.encoding or "utf-8")
-    stored = read_config(Path(args.out)) if args.out else {}
+    stored = _stored_config(Path(args.out)) if args.out else {}
     for name, source in sources.items():
         test_source = general_test if name == "general" else []
         limit = args.max_captions if name == "captions" else None
@@ -145,8 +147,27 @@ def read_corpora(args: argparse.Namespace, needs_general: bool = False) -> dict[
         corpora[name] = corpus = corpus_as_held_out(
             corpus, name, stored, vars(args), read, read_file
         )
+        if name == "general" and corpus.digest != stored.get("digests", {}).get("--general"):
+            _require_whole_words(corpus, [*(args.general or []), *(args.general_test or [])])
         say(f"{name}: {len(corpus.train)} texts to train on, {len(corpus.held_out)} held out")
     return corpora
+
+
+def _stored_config(out: Path) -> Flags:
+    """Read a run's config.json. A study's stage that has not begun gets the study's digests."""
+    stored, is_stage = read_config(out), out.match("*/seed-*/train")
+    if is_stage and not stored and (study := read_config(out.parents[2])):
+        return {"digests": study["digests"], "versions": {}}
+    return stored
+
+
+def _require_whole_words(general: Corpus, files: Sequence[str]) -> None:
+    """Refuse text whose rare words are cut out. Facts are mostly rare words, such as names."""
+    marks = general.text.count(b"<unk>")
+    if marks > len(general.text) / CHARACTERS_PER_UNK:
+        cause = f"{marks:,} rare words are replaced by <unk>, so this is not text as BERT knows it"
+        fix = "use the raw version, such as wiki.train.raw from `data_prep.py download wikitext`"
+        raise InputError(f"{', '.join(files)}: {cause}; {fix}")
 
 
 def open_run(args: argparse.Namespace, corpora: dict[str, Corpus]) -> Run:

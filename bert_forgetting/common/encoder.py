@@ -65,8 +65,10 @@ def resolve_flags(
 
 
 def resolved(method: str, flags: Flags, typed: Flags) -> argparse.Namespace:
-    """Fill in the stored run's flags. For a new run, choose a --dtype that suits the device."""
+    """Fill in the stored run's flags. For a new run, choose --batch-size and --dtype."""
     args = argparse.Namespace(**resolve(method, flags | {"study": "bert", "chosen": []}, typed))
+    if "captions" in flags and not args.batch_size:
+        args.batch_size = 256 if args.captions else 32  # there are few generated captions
     chosen = device(args.device)
     if not args.dtype:  # not every backend has kernels for autocast
         args.dtype = default_dtype(chosen) if chosen.type in ("cuda", "xpu") else "float32"

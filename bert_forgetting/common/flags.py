@@ -64,9 +64,12 @@ def add_training_flags(parser: argparse.ArgumentParser, lr: float) -> None:
         "the number of steps between two measurements of the held-out losses, and of any tests "
         "such as --lama"
     )
-    add("--eval-every", type=count, default=500, help=about)
-    about = "the number of texts in a step, over all processes together"
-    add("--batch-size", type=count, default=32, help=about)
+    add("--eval-every", type=count, default=50, help=about)
+    about = (
+        "the number of texts in a step, over all processes together. Small batches make BERT "
+        "forget facts, whatever the text (default: 256, but 32 for generated captions)"
+    )
+    add("--batch-size", type=count, help=about)
     about = "the peak learning rate of the Adam optimiser"
     add("--lr", type=bounded(float, 0), default=lr, help=about)
     about = "the fraction of the steps over which the learning rate rises from zero to --lr"

@@ -263,7 +263,7 @@ class _Reader:
 
     def _take_prose(self, line: str, image: object) -> None:
         if not re.fullmatch(r"\s*(= .* =\s*)?", line):  # WikiText's headings, then its marks
-            self.add(re.sub(r" @([-,.])@ ", r"\1", line).replace("<unk>", ""), image)
+            self.add(re.sub(r" @([-,.])@ ", r"\1", line), image)
 
 
 def _is_image_name(value: object) -> bool:

@@ -15,6 +15,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -362,14 +363,24 @@ def corpus_as_held_out(
     """A BERT run's corpus, with the held-out texts that the run in `config` has been scored on.
 
     Before 0.3.0 fewer names marked a caption's image, and such captions were held out one by one.
+    Before 0.4.0 the mark <unk> was deleted from a text.
     """
     stored = config.get("digests", {}).get(f"--{name}")
-    if stored in (None, corpus.digest) or config["versions"].get("reader", 3) == 3:
+    if stored in (None, corpus.digest):
         return corpus
-    earlier = read(lambda path, add: read_file(path, lambda text, image: add(text, None)))
-    if earlier.digest == stored:
-        return earlier
-    if [str(Path(path).resolve()) for path in flags[name] or []] == config[name]:
+
+    def read_as_then(has_images: bool, path: Path, add: Callable[[str, object], None]) -> None:
+        def add_as_then(text: str, image: object) -> None:
+            add(text.replace("<unk>", ""), image if has_images else None)
+
+        read_file(path, add_as_then)
+
+    for has_images in (True, False):
+        earlier = read(partial(read_as_then, has_images))
+        if earlier.digest == stored:
+            return earlier
+    is_old = config["versions"].get("reader", 3) < 3
+    if is_old and [str(Path(path).resolve()) for path in flags[name] or []] == config[name]:
         say(f"--{name} now gives other texts than {flags['out']} had, and those are used")
         corpus.digest = stored
     return corpus
