@@ -28,25 +28,22 @@ def scores(run, when):
 
 
 def by_example(stream, method, measure):
-    """For each run and task, an array over test examples. The sum of their means is the measure."""
-    if measure == "Acc − er":
-        seeds = [[run["seed"] for run in runs_of(stream, name)] for name in (method, "er")]
-        assert seeds[0] == seeds[1][: len(seeds[0])]  # `er` may have further seeds
-        both = [by_example(stream, name, "Acc") for name in (method, "er")]
-        pairs = zip(*both, strict=False)
-        return [[x - y for x, y in zip(*pair, strict=True)] for pair in pairs]
-    found = []
+    """For each seed and task, an array over test examples. Their means add up to the measure."""
+    if measure.startswith("Acc − "):
+        own, other = (by_example(stream, name, "Acc") for name in (method, measure[6:]))
+        return {s: [x - y for x, y in zip(own[s], other[s], strict=True)] for s in own}
+    found = {}
     for run in runs_of(stream, method):
         tasks = scores(run, "final")
         if measure == "BWT":
             tasks = [x - y for x, y in zip(tasks, scores(run, "learned"), strict=True)][:-1]
-        found.append([x / len(tasks) for x in tasks])
+        found[run["seed"]] = [x / len(tasks) for x in tasks]
     return found
 
 
 def measured(stream, method, measure):
     """The mean, and its 95% interval over the seeds and the test examples."""
-    runs = by_example(stream, method, measure)
+    runs = by_example(stream, method, measure).values()
     values = [sum(x.mean() for x in run) for run in runs]
     tasks = [np.mean(task, axis=0) for task in zip(*runs, strict=True)]
     over_examples = 1.96 * np.linalg.norm([stats.sem(x) for x in tasks])
@@ -59,17 +56,24 @@ def assert_shows(cell, expected):
     assert tuple(map(float, printed)) == pytest.approx(expected, abs=0.0501)
 
 
-def test_the_table_follows_from_the_committed_scores():
-    [table] = re.findall(r"^\| BANKING77 \|.*\n(?:\|.*\n)+", PAGE, re.MULTILINE)
+def table_of(first_column):
+    [table] = re.findall(rf"^\| {first_column} \|.*\n(?:\|.*\n)+", PAGE, re.MULTILINE)
     (_, *columns), _, *body = (
         [cell.strip(" `") for cell in line.split("|")[1:-1]] for line in table.splitlines()
     )
     assert body
-    for method, *cells in body:
-        row = dict(zip(columns, cells, strict=True))
-        assert int(row["seeds"]) == len(runs_of("banking77", method))
+    return {name: dict(zip(columns, cells, strict=True)) for name, *cells in body}
+
+
+@pytest.mark.parametrize(
+    ("title", "stream"),
+    [("BANKING77", "banking77"), ("CLINC150", "clinc150"), ("run", "banking77")],
+)
+def test_a_table_follows_from_the_committed_scores(title, stream):
+    for method, row in table_of(title).items():
+        assert int(row["seeds"]) == len(runs_of(stream, method))
         for measure in filter(row.get, ("Acc", "Acc − er", "BWT")):
-            assert_shows(row[measure], measured("banking77", method, measure))
+            assert_shows(row[measure], measured(stream, method, measure))
 
 
 def test_the_lead_on_the_papers_tasks_follows_from_the_committed_scores():
