@@ -81,6 +81,23 @@ def test_the_lead_on_the_papers_tasks_follows_from_the_committed_scores():
     assert_shows(lead, measured("paper", "ilora --beta 0.25", "Acc − er"))
 
 
+def figures_after(opening):
+    [item] = re.findall(rf"^- \*\*{opening}.*\n(?:  .*\n)+", PAGE, re.MULTILINE)
+    return re.findall(r"(?<!= )\d\.\d\d", item)
+
+
+def test_the_path_follows_from_the_committed_losses():
+    losses = np.array([run["loss"] for run in runs_of("analyses", "er")])
+    assert figures_after("The path") == [f"{loss:.2f}" for loss in losses.mean(axis=0)]
+    assert (losses[:, 1:-1].min(axis=1) < losses[:, [0, -1]].min(axis=1)).all()
+
+
+def test_the_hidden_states_follow_from_the_committed_similarities():
+    runs = [runs_of("analyses", f"ilora --no-logit-adjustment --beta {b}") for b in (0.25, 0.9)]
+    means = [np.mean([run["cka"][k] for run in seeds]) for k in ("slow", "fast") for seeds in runs]
+    assert figures_after("The hidden states") == [f"{mean:.2f}" for mean in means]
+
+
 def test_the_readme_repeats_the_scores():
     [sentence] = re.findall(
         r"\*\*What we found.*?\n\n", (ROOT / "README.md").read_text("utf-8"), re.DOTALL
