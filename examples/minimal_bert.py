@@ -33,9 +33,10 @@ from transformers import (
 )
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-SEED, BATCH_SIZE, MAX_TOKENS = 0, 32, 128
-TASK_EPOCHS, TASK_LR = 3, 2e-5
-CAPTION_EPOCHS, CAPTION_LR = 1, 5e-5
+SEED, MAX_TOKENS = 0, 128
+TASK_EPOCHS, TASK_BATCH, TASK_LR = 3, 32, 2e-5
+# Small batches make BERT forget facts, whatever the text. One of 256 needs 8 GiB or more.
+CAPTION_EPOCHS, CAPTION_BATCH, CAPTION_LR = 1, 256, 5e-5
 Pair = tuple[str, str, int]  # two sentences, and 1 if they mean the same or 0 if they do not
 
 
@@ -74,12 +75,12 @@ def mask_captions(tokenizer: PreTrainedTokenizerBase, captions: list[str]) -> Ba
     return batch
 
 
-def shuffled_batches(rows: list, epochs: int) -> list[list]:
+def shuffled_batches(rows: list, epochs: int, size: int) -> list[list]:
     """Return the batches of all epochs. Steps 1 and 3 get the same ones, in the same order."""
     generator, batches = random.Random(SEED), []
     for _ in range(epochs):
         order = generator.sample(rows, len(rows))
-        batches += [order[i : i + BATCH_SIZE] for i in range(0, len(rows), BATCH_SIZE)]
+        batches += [order[i : i + size] for i in range(0, len(rows), size)]
     return batches
 
 
@@ -108,8 +109,8 @@ def train(
 def accuracy(model: PreTrainedModel, pairs: list[Pair], encode: Callable) -> float:
     model.eval()
     right = 0
-    for start in range(0, len(pairs), BATCH_SIZE):
-        batch = encode(pairs[start : start + BATCH_SIZE]).to(DEVICE)
+    for start in range(0, len(pairs), TASK_BATCH):
+        batch = encode(pairs[start : start + TASK_BATCH]).to(DEVICE)
         right += (model(**batch).logits.argmax(-1) == batch["labels"]).sum().item()
     return 100 * right / len(pairs)
 
@@ -128,13 +129,15 @@ def main(mrpc: str, coco: str, model_name: str = "google-bert/bert-base-uncased"
         # Copy the weights of `bert` into the classifier. A classifier has one more pretrained
         # layer, the pooler, which `bert` lacks. strict=False leaves that layer as it was loaded.
         classifier.base_model.load_state_dict(bert.base_model.state_dict(), strict=False)
-        train(classifier, shuffled_batches(train_pairs, TASK_EPOCHS), encode, TASK_LR, decay=True)
+        batches = shuffled_batches(train_pairs, TASK_EPOCHS, TASK_BATCH)
+        train(classifier, batches, encode, TASK_LR, decay=True)
         return accuracy(classifier, dev_pairs, encode)
 
     print("1. Fine-tuning the pretrained BERT on MRPC")
     before = fine_tuned_accuracy()
     print(f"2. Training the pretrained BERT on {len(captions)} captions")
-    train(bert, shuffled_batches(captions, CAPTION_EPOCHS), mask, CAPTION_LR, decay=False)
+    batches = shuffled_batches(captions, CAPTION_EPOCHS, CAPTION_BATCH)
+    train(bert, batches, mask, CAPTION_LR, decay=False)
     print("3. Fine-tuning that BERT on MRPC")
     after = fine_tuned_accuracy()
     print(f"MRPC accuracy: {before:.1f} before training on captions, {after:.1f} after")

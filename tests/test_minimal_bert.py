@@ -28,7 +28,8 @@ def data(tmp_path_factory):
             other = text if n % 3 else texts[n - 1]
             lines.append(f'{int(other == text)}\t{n}\t{n}\t"{text}\t{other}')
         (folder / f"MRPC/{name}.tsv").write_text("\n".join(lines) + "\n", encoding="utf-8-sig")
-    annotations = [{"image_id": n, "caption": f"{text} \n"} for n, text in enumerate(CAPTIONS)]
+    captions = demo.captions()[:320]
+    annotations = [{"image_id": n, "caption": f"{text} \n"} for n, text in enumerate(captions)]
     (folder / "coco.json").write_text(json.dumps({"annotations": annotations}), encoding="utf-8")
     return folder
 
@@ -68,19 +69,18 @@ def test_it_masks_at_berts_rates_and_spares_special_tokens():
 
 def test_each_epoch_has_every_row_once_in_a_new_order():
     rows = list(range(40))
-    batches = minimal_bert.shuffled_batches(rows, 2)
+    batches = minimal_bert.shuffled_batches(rows, 2, 32)
     assert [len(batch) for batch in batches] == [32, 8, 32, 8]
     first, second = batches[0] + batches[1], batches[2] + batches[3]
     assert sorted(first) == sorted(second) == rows and first != second
-    assert minimal_bert.shuffled_batches(rows, 2) == batches
+    assert minimal_bert.shuffled_batches(rows, 2, 32) == batches
 
 
 def use_the_scripts_random_numbers(monkeypatch, coco):
     """Give the example the batches and masks of the scripts. Its training is left as it is."""
     captions, steps_done = corpus.read_corpus([coco], 512, None, 0), itertools.count()
 
-    def batches(rows, epochs):
-        size = minimal_bert.BATCH_SIZE
+    def batches(rows, epochs, size):
         if isinstance(rows[0], str):
             steps = epochs * math.ceil(len(captions.train) / size)
             return [corpus.texts_at(captions, step, size, (0,)) for step in range(steps)]
