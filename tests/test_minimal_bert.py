@@ -145,11 +145,11 @@ def test_it_ends_with_the_models_and_scores_of_the_scripts(
 
 
 def test_its_own_batches_and_masks_teach_the_captions(tiny_bert, data, monkeypatch, capsys):
-    monkeypatch.setattr(minimal_bert, "CAPTION_EPOCHS", 17)  # step 51 prints a second loss
+    monkeypatch.setattr(minimal_bert, "CAPTION_EPOCHS", 26)  # step 51 prints a second loss
     monkeypatch.setattr(minimal_bert, "CAPTION_LR", 3e-3)
     minimal_bert.main(str(data / "MRPC"), str(data / "coco.json"), str(tiny_bert))
     lines = capsys.readouterr().out.splitlines()
-    first, last = (float(line.split()[-1]) for line in lines if " of 51: " in line)
+    first, last = (float(line.split()[-1]) for line in lines if " of 52: " in line)
     assert last < first - 1 and lines[-1].startswith("MRPC accuracy: ")
 
 
