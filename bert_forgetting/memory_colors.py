@@ -1,6 +1,7 @@
 """Test whether BERT knows the usual colours of things, on the Memory Colors data set.
 
-    torchrun bert_forgetting/memory_colors.py --data memory_colors --out RUN
+    python data_prep.py download memory_colors --out data/memory_colors
+    torchrun bert_forgetting/memory_colors.py --data data/memory_colors --out RUN
 
 The script asks for each object's colour in several wordings, called templates, with the colour
 masked. The model's answer is the likeliest of eleven colour words, and the score is the percentage

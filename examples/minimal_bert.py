@@ -1,10 +1,12 @@
 """The BERT forgetting study in one file: does training on image captions make BERT worse at a task?
 
-    python examples/minimal_bert.py glue_data/MRPC captions_val2017.json [MODEL]
+    python data_prep.py download glue --out data/glue
+    python data_prep.py download coco --out data/coco
+    python examples/minimal_bert.py data/glue/MRPC data/coco/captions_val2017.json [MODEL]
 
 The task is MRPC, from the GLUE benchmark: say whether two sentences mean the same. The first
 argument is its official folder, and the second is a file of image captions from the COCO data set.
-docs/benchmarks.md says where to get both. The script
+The script
 
 1. fine-tunes the pretrained BERT on MRPC, and scores it;
 2. goes back to the pretrained BERT, and trains it to predict hidden tokens of the captions;

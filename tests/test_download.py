@@ -14,6 +14,7 @@ from support import file_bytes
 
 import data_prep
 from bert_forgetting import glue
+from bert_forgetting.common import probes
 from data_prep import InputError
 from ilora_core.datasets import download
 
@@ -123,6 +124,27 @@ def test_glue_and_superglue_come_task_by_task_and_mrpc_is_split(fetch, tmp_path)
     ]
     (tmp_path / "out").rename(tmp_path / "glue")
     assert len(fetch("superglue", answer)) == 10
+
+
+def test_memory_colors_gets_each_template_of_the_published_results_once(fetch, tmp_path):
+    results = b"""model,question_template,accuracy
+a,"Well, [ITEM] is [MASK].",0.5
+a,[ITEM]? [MASK].,0.25
+b,[ITEM]? [MASK].,0.75
+"""
+    objects = b'{"item": "grass", "label": "green"}'
+    fetch("memory_colors", lambda path, _: results if path.endswith(".csv") else objects)
+    assert probes.read_questions(tmp_path / "out") == {
+        "Well, [ITEM] is [MASK].": [("Well, grass is [MASK].", "green")],
+        "[ITEM]? [MASK].": [("grass? [MASK].", "green")],
+    }
+
+
+def test_the_published_memory_colors_gives_its_13_templates(fetch, shared, tmp_path):
+    folder = shared / "data/memory_colors"
+    fetch("memory_colors", lambda path, _: (folder / path.split("/")[-1]).read_bytes())
+    questions = probes.read_questions(tmp_path / "out")
+    assert len(questions) == 13 and questions == probes.read_questions(folder)
 
 
 def test_faults_are_retried_and_what_arrived_is_not_fetched_again(fetch, tmp_path):

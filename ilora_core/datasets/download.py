@@ -18,7 +18,7 @@ from urllib.error import URLError
 from tqdm import tqdm
 
 from ilora_core.cli import InputError, say
-from ilora_core.data.tables import read_text
+from ilora_core.data.tables import read_rows, read_text
 from ilora_core.datasets.streams import whole_folder
 
 # What a download must hash to, wherever that is known: the first 128 bits of SHA-256.
@@ -39,6 +39,8 @@ CONTENT_CHECKSUMS = {
         "class_order.json": "93b1e8158d741b8570611113fc9f971a",
         "data_full.json": "36923c3705a59e08fe9c3883d8bc2dd9",
     },
+    "memory_colors": {"[mr]*": "b977ee5fcd70acdb3728521c575759c2"},
+    "wikipedia": {"sentences.jsonl": "4675fc6ce0ce60e2a38e38a59b696301"},
     "piqa": {"valid*": "8b156af3fe45c75f316bac0ca41a5056"},
     "olora": {
         "COPA/COPA/[lt]*.json": "89de28ab3d0c2f7c360056dcdc3a71cb",
@@ -97,6 +99,8 @@ _OPTIPROMPT = f"{_RAW}/princeton-nlp/OptiPrompt/9450bc96f28ac3df01337c79be079a2a
 _BANKING = f"{_RAW}/PolyAI-LDN/task-specific-datasets/57ec275d8078af65b7731c2a98be812d844a6d6b"
 _CLINC = f"{_RAW}/clinc/oos-eval/828f8093932c8fe6ca7936c3d2e52903b1c523de"
 _VAG = f"{_RAW}/shaoyijia/VAG/a8a2161af3ed2c512e57d04ba569d2c9ffa3ede0"
+_COLORS = "measure-visual-commonsense-knowledge/8b2cac35bd982d1f8049202aaf68879b5b7943ff"
+_SENTENCES = "adapt-pre-trained-VL-models-to-text/55b0868f0f39854dc6dbdd47c78246ade0fb5f5e"
 _META = "https://dl.fbaipublicfiles.com"
 _GLUE = ["CoLA", "SST-2", "STS-B", "QQP", "MNLI", "QNLI", "RTE", "WNLI"]
 _GLUE_ARCHIVES = {"QQP": "QQP-clean", "QNLI": "QNLIv2"}
@@ -162,12 +166,20 @@ SOURCES = {
          File(f"{_OPTIPROMPT}/relation_metainfo/LAMA_relations.jsonl", "LAMA_relations.jsonl"),
          File(f"{_OPTIPROMPT}/common_vocabs/common_vocab_cased.txt", "common_vocab_cased.txt")],
         ["P19.jsonl"], "--lama {0}"),
+    "memory_colors": Source(
+        [File(f"{_RAW}/lovhag/{_COLORS}/memory_colors/data/{name}", name)
+         for name in ("memory_colors.jsonl", "results.csv")],
+        [], "--memory-colors {0}"),
     "coco": Source(
         [File(COCO, members=r"(captions_\w+\.json)")],
         ["captions_train2017.json"], "--captions {0}/captions_train2017.json"),
     "wikitext": Source(
         [File("https://wikitext.smerity.com/wikitext-103-raw-v1.zip", members=r"(wiki\.\w+\.raw)")],
         ["wiki.train.raw"], "--general {0}/wiki.train.raw"),
+    "wikipedia": Source(
+        [File(f"{_RAW}/lovhag/{_SENTENCES}/data/wikipedia/finetune/train.jsonl",
+              "sentences.jsonl")],
+        [], "--general-test {0}/sentences.jsonl"),
 }
 # fmt: on
 BY_HAND = {
@@ -209,6 +221,8 @@ def fetch(name: str, out: Path, mirror: str | None = None) -> None:
             _require_checksum(f"{pattern} of {name}", files, checksum, cache)
         if name == "glue":
             _split_mrpc(folder / "MRPC")
+        if name == "memory_colors":
+            _list_templates(folder)
     shutil.rmtree(cache)
     print(f"Wrote {name}, which is under its owners' terms. Use it with: {source.use.format(out)}")
 
@@ -297,3 +311,10 @@ def _split_mrpc(folder: Path) -> None:
     for split in ("train", "dev"):
         own = [row for row in rows if (tuple(row.split("\t")[1:3]) in dev_ids) == (split == "dev")]
         (folder / f"{split}.tsv").write_text("\n".join([header, *own, ""]), encoding="utf-8")
+
+
+def _list_templates(folder: Path) -> None:
+    """Memory Colors has no file of its templates, but its table of results names each of them."""
+    rows = read_rows(folder / "results.csv", ["question_template"])
+    templates = dict.fromkeys(row["question_template"] for _, row in rows)
+    (folder / "templates.txt").write_text("\n".join([*templates, ""]), encoding="utf-8")
