@@ -51,6 +51,15 @@ def measured(stream, method, measure):
     return np.mean(values), np.hypot(over_seeds, over_examples)
 
 
+def minutes(stream, method):
+    return round(min(run["seconds"] for run in runs_of(stream, method) if "seconds" in run) / 60)
+
+
+def tuned(method):
+    [run] = runs_of("tuning", method)
+    return np.mean(scores(run, "final"))
+
+
 def assert_shows(cell, expected):
     printed = cell.replace("−", "-").split("±")
     assert tuple(map(float, printed)) == pytest.approx(expected, abs=0.0501)
@@ -74,6 +83,18 @@ def test_a_table_follows_from_the_committed_scores(title, stream):
         assert int(row["seeds"]) == len(runs_of(stream, method))
         for measure in filter(row.get, ("Acc", "Acc − er", "BWT")):
             assert_shows(row[measure], measured(stream, method, measure))
+        if "minutes" in row:
+            assert int(row["minutes"]) == minutes(stream, method)
+
+
+def test_the_scored_settings_are_those_that_tuning_chose():
+    for script, row in table_of("script").items():
+        changed = f"{script} {row['one change']}"
+        chosen = changed if tuned(changed) >= tuned(script) + 5 else script
+        falling = f"{chosen} --schedule linear --lr 2e-3"
+        shown = [row["Acc by default"], row["with the change"], row["with a falling rate"]]
+        assert shown == [f"{tuned(run):.0f}" for run in (script, changed, falling)]
+        assert (falling if tuned(falling) >= tuned(chosen) + 5 else chosen) in table_of("BANKING77")
 
 
 def test_the_lead_on_the_papers_tasks_follows_from_the_committed_scores():
