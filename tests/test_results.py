@@ -51,8 +51,10 @@ def measured(stream, method, measure):
     return np.mean(values), np.hypot(over_seeds, over_examples)
 
 
-def minutes(stream, method):
-    return round(min(run["seconds"] for run in runs_of(stream, method) if "seconds" in run) / 60)
+def relative_time(stream, method):
+    """The runs come from several machines, so each stores the time of `seq` on its machine."""
+    timed = [run for run in runs_of(stream, method) if "seconds" in run]
+    return f"{min(run['seconds'] / run['seq_seconds'] for run in timed):.1f}"
 
 
 def tuned(method):
@@ -83,17 +85,18 @@ def test_a_table_follows_from_the_committed_scores(title, stream):
         assert int(row["seeds"]) == len(runs_of(stream, method))
         for measure in filter(row.get, ("Acc", "Acc − er", "BWT")):
             assert_shows(row[measure], measured(stream, method, measure))
-        if "minutes" in row:
-            assert int(row["minutes"]) == minutes(stream, method)
+        if "time" in row:
+            assert row["time"] == relative_time(stream, method)
 
 
 def test_the_scored_settings_are_those_that_tuning_chose():
     for script, row in table_of("script").items():
         changed = f"{script} {row['one change']}"
         chosen = changed if tuned(changed) >= tuned(script) + 5 else script
-        falling = f"{chosen} --schedule linear --lr 2e-3"
+        rate = "0.06" if script in ("l2p", "progressive_prompts") else "2e-3"
+        falling = f"{chosen.removesuffix(' --lr 2e-3')} --schedule linear --lr {rate}"
         shown = [row["Acc by default"], row["with the change"], row["with a falling rate"]]
-        assert shown == [f"{tuned(run):.0f}" for run in (script, changed, falling)]
+        assert shown == [f"{tuned(run):.1f}" for run in (script, changed, falling)]
         assert (falling if tuned(falling) >= tuned(chosen) + 5 else chosen) in table_of("BANKING77")
 
 
