@@ -4,9 +4,8 @@
     python data_prep.py download coco --out data/coco
     python examples/minimal_bert.py data/glue/MRPC data/coco/captions_val2017.json [MODEL]
 
-The task is MRPC, from the GLUE benchmark: say whether two sentences mean the same. The first
-argument is its official folder, and the second is a file of image captions from the COCO data set.
-The script
+The task is MRPC, from the GLUE benchmark: say whether two sentences mean the same. The arguments
+are its folder, and a file of image captions from the COCO data set. The script
 
 1. fine-tunes the pretrained BERT on MRPC, and scores it;
 2. goes back to the pretrained BERT, and trains it to predict hidden tokens of the captions;
