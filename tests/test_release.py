@@ -203,26 +203,9 @@ def assert_close(ours, theirs):
 
 
 LABELS = ("format", "method", "verdict", "lost_much")  # a verdict is now worded otherwise
-# This run's 80 steps at a high rate blow any rounding up, so only its early steps can be compared.
-UNSTABLE, STABLE_STEPS = "er-own-samples", 10
 
 
-def assert_same_start(ours, theirs, is_from_scratch):
-    """The same steps and scored rows, and the same losses in the first steps that we trained."""
-    logs = [read_lines(run / "log.jsonl") for run in (ours, theirs)]
-    our_first_task = logs[1][0 if is_from_scratch else -1]["task"]
-    for our_line, line in zip(*logs, strict=True):
-        is_early = line["task"] == our_first_task and line["step"] < STABLE_STEPS
-        keys = ("task", "step", "lr", *(("loss", "kl", "grad_norm") if is_early else ()))
-        assert_close(our_line, {key: line[key] for key in keys})
-    scored = predictions(theirs).items()
-    rows = {name: [{"prompt": row["prompt"]} for row in own] for name, own in scored}
-    assert_close(predictions(ours), rows)
-
-
-def assert_same_run(ours, theirs, is_from_scratch=False):
-    if theirs.name == UNSTABLE:
-        return assert_same_start(ours, theirs, is_from_scratch)
+def assert_same_run(ours, theirs):
     assert_close(results(ours), {k: v for k, v in results(theirs).items() if k not in LABELS})
     assert_close(predictions(ours), predictions(theirs))
     logs = [path.relative_to(theirs) for path in theirs.rglob("log.jsonl")]
@@ -424,6 +407,7 @@ def test_a_stored_run_and_a_new_one_are_two_seeds_of_one_row(stored, release, tm
 
 # These runs rest on defaults, which a later version may choose otherwise.
 ON_DEFAULTS = ("chats", "no-template", "workbook", "bert-photos", "patience", "documents")
+ON_DEFAULTS += ("one-file", "next-file")  # which of a file's rows are held out
 
 
 COPIED = [c for c in FINISHED if c.startswith("bab7cce/") and not c.endswith(ON_DEFAULTS)]
@@ -437,4 +421,4 @@ def test_a_copy_of_a_released_script_gives_its_run_on_todays_shared_code(stored,
     argv = [*OLD_DEFAULTS, *argv] if name in SCRIPTS and release == "bab7cce" else argv
     argv += old_epochs(stored / case) if name in SCRIPTS and release == "eebeda4" else []
     runpy.run_path(str(stored / release / "scripts" / f"{name}.py"))["main"](argv)
-    assert_same_run(tmp_path, stored / case, is_from_scratch=True)
+    assert_same_run(tmp_path, stored / case)

@@ -1,6 +1,7 @@
 """Record what a release offers and stores, for test_release.py.
 
     git worktree add ../release eebeda4
+    pip install xlfmt==0.1.0    # that release reads workbooks with it
     PYTHONPATH=../release:../release/tests python tests/release/record.py eebeda4
 
 flags.json lists the release's flags, and documented.json gains the commands and names in its docs.
@@ -43,9 +44,10 @@ from analysis import compare
 
 HERE = Path(__file__).parent
 STEPS = "--batch-size 3 --lora-rank 2 --checkpoint-every 2"
+# Few and small steps, or training would magnify the rounding in which processors differ.
 CAUSAL = (
     f"--model /stored/llama --data /stored/data --tasks copy:edit count:edit {STEPS}"
-    " --max-answer-tokens 8 --lr 0.02"
+    " --epochs 2 --max-answer-tokens 8 --lr 0.005"
 )
 OWN = f"{STEPS} --chat-template --own-samples 6 --epochs 2 --max-answer-tokens 8 --lr 0.02"
 MASKED = (
@@ -66,7 +68,7 @@ COMMANDS = {
     "4-bits": f"er {CAUSAL} --quantize nf4",
     "self-replay": f"self_replay {CAUSAL} --samples 6 --sample-tokens 6",
     "surprise": f"surprise_replay {CAUSAL} --memory-fraction 0.3",
-    "patience": f"seq {CAUSAL} --epochs 4 --eval-every 2 --patience 1 --lr 0.1",
+    "patience": f"seq {CAUSAL} --epochs 4 --eval-every 2 --patience 1 --lr 0.01",
     "vision-tower": f"seq {CAUSAL} --model /stored/qwen",
     # One file each, so that test rows are held out, and the settings that are not given.
     "chats": f"ilora --model /stored/chat --chat-template --data /stored/chats.jsonl {STEPS}",
