@@ -76,15 +76,14 @@ def table_of(first_column):
     return {name: dict(zip(columns, cells, strict=True)) for name, *cells in body}
 
 
-@pytest.mark.parametrize(
-    ("title", "stream"),
-    [("BANKING77", "banking77"), ("CLINC150", "clinc150"), ("run", "banking77")],
-)
-def test_a_table_follows_from_the_committed_scores(title, stream):
+@pytest.mark.parametrize("title", ["BANKING77", "CLINC150", "run", "five stored"])
+def test_a_table_follows_from_the_committed_scores(title):
+    stream = "clinc150" if title == "CLINC150" else "banking77"
     for method, row in table_of(title).items():
         assert int(row["seeds"]) == len(runs_of(stream, method))
-        for measure in filter(row.get, ("Acc", "Acc − er", "BWT")):
-            assert_shows(row[measure], measured(stream, method, measure))
+        for measure, cell in row.items():
+            if cell and measure.startswith(("Acc", "BWT")):
+                assert_shows(cell, measured(stream, method, measure))
         if "time" in row:
             assert row["time"] == relative_time(stream, method)
 
