@@ -24,7 +24,12 @@ from support import (
     tokenized_tasks,
     trainable,
 )
-from transformers import AutoModelForCausalLM, LlamaConfig, get_linear_schedule_with_warmup
+from transformers import (
+    AutoModelForCausalLM,
+    Gemma2PreTrainedModel,
+    LlamaConfig,
+    get_linear_schedule_with_warmup,
+)
 
 import causal_lm
 from analysis.throughput import peak_bytes
@@ -80,6 +85,12 @@ def assert_same_value_and_gradient(value, model, expected, stock):
 def test_the_path_follows_what_the_model_does(pair):
     family, ours, _ = pair
     assert is_fast(ours) == (family in FAST)
+
+
+def test_a_cap_on_attention_holds_where_transformers_would_drop_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(Gemma2PreTrainedModel, "_supports_sdpa", True)  # as in Transformers 5.17
+    ours, _ = ours_and_stock(make_model("gemma2", tmp_path))
+    assert is_fast(ours)
 
 
 def test_lora_sits_on_attention_in_every_attention_layer(pair):

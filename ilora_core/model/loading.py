@@ -206,6 +206,9 @@ def read_weights(
     """
     show_only_download_bars()
     config = load_config(name, revision)
+    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        # Transformers 5.17 would choose torch's fused attention, which leaves Gemma 2's cap out.
+        options["attn_implementation"] = "eager"
     if nf4:
         outline = load_outline(name, revision, dtype)
         options["quantization_config"] = _nf4_config(getattr(torch, nf4), outline)
