@@ -8,8 +8,8 @@ pictures. Each of those stages is another script of this folder, and has its own
 --out. A finished stage is not run again, so you can add to --methods, --tasks and --seeds later.
 
 With no flags, it runs a short demo on generated text. The demo's defaults are --methods
-mlm_averaging --max-captions 768 --batch-size 16 --held-out 100 --eval-every 8 --max-probe 40. With
---tasks but no files, it fine-tunes on generated tasks too.
+mlm_averaging --max-captions 768 --batch-size 16 --lr 5e-5 --held-out 100 --eval-every 8
+--max-probe 40. With --tasks but no files, it fine-tunes on generated tasks too.
 
 The study follows Peng and Tayefeh (2025), "Catastrophic Forgetting in Language Models".
 docs/bert.md has the results.
@@ -87,6 +87,7 @@ _DEMO_DEFAULTS = {
     "methods": ["mlm_averaging"],  # rehearsal needs more varied general text than the demo has
     "max_captions": 768,
     "batch_size": 16,
+    "default_lr": 5e-5,
     "held_out": 100,
     "eval_every": 8,
     "max_probe": 40,
@@ -123,7 +124,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     about = "the random seeds; training and fine-tuning are repeated for each"
     add("--seeds", "--seed", nargs="+", type=bounded(int, 0), default=[0], help=about)
     about = (
-        "the learning rate for training on captions (default: 5e-5, but 3e-4 for mlm_adapters and "
+        "the learning rate for training on captions (default: 2e-5, but 3e-4 for mlm_adapters and "
         "1e-3 for mlm_ilora)"
     )
     add("--lr", type=bounded(float, 0), help=about)
@@ -167,6 +168,7 @@ def parse_flags(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--ilora-lr", type=bounded(float, 0), help=about)
     flags, typed = parser.parse_flags(argv)
     flags["demo"] = not any(flags[name] for name in _NOT_IN_THE_DEMO)  # a resumed run keeps its own
+    flags["default_lr"] = corpus.LEARNING_RATE  # stored, so that a seed added later gets the same
     args = encoder.resolved("study", flags | _DEMO_DEFAULTS if flags["demo"] else flags, typed)
     args.methods = list(dict.fromkeys(["mlm", *(args.methods or [])]))
     args.seeds = list(dict.fromkeys(args.seeds))
@@ -216,6 +218,8 @@ def _train(args: argparse.Namespace, name: str, seed: int) -> dict[str, Any]:
     flags = _given(args, [*TRAINING_FLAGS, "lr", *METHOD_FLAGS.get(name, [])])
     if name in _OWN_RATES:
         flags["lr"] = getattr(args, _OWN_RATES[name], None) or args.lr
+    elif args.lr is None:
+        flags["lr"] = args.default_lr
     out = Path(args.out, name, f"seed-{seed}", "train")
     return run_stage(
         METHODS[name], out, model=args.model, revision=args.revision, seed=seed, **flags

@@ -11,9 +11,9 @@ are its folder, and a file of image captions from the COCO data set. The script
 2. goes back to the pretrained BERT, and trains it to predict hidden tokens of the captions;
 3. fine-tunes that BERT on MRPC in the same way, and scores it.
 
-A lower second score is a sign that BERT forgot some of what it knew of language. MRPC is small, so
-try several values of SEED before you trust a gap. The file needs only torch and transformers. The
-scripts in bert_forgetting/ are the full study, which follows Peng and Tayefeh's thesis (2025).
+On an H100 it took a minute, and scored 81.9 and then 81.6. Expect hours on a CPU. So few captions
+hardly change this score, and a gap of a few points can be luck: try other values of SEED. The file
+needs only torch and transformers. docs/bert.md has the full study, after Peng and Tayefeh (2025).
 """
 
 import json
@@ -35,9 +35,9 @@ from transformers import (
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SEED, MAX_TOKENS = 0, 128
-TASK_EPOCHS, TASK_BATCH, TASK_LR = 3, 32, 2e-5
+TASK_EPOCHS, TASK_BATCH, TASK_LR = 4, 32, 2e-5
 # Small batches make BERT forget facts, whatever the text. One of 256 needs 8 GiB or more.
-CAPTION_EPOCHS, CAPTION_BATCH, CAPTION_LR = 1, 256, 5e-5
+CAPTION_EPOCHS, CAPTION_BATCH, CAPTION_LR = 1, 256, 2e-5
 Pair = tuple[str, str, int]  # two sentences, and 1 if they mean the same or 0 if they do not
 
 

@@ -13,7 +13,8 @@ from bert_forgetting.common.scoring import Items
 
 
 def items(values, digest="same"):
-    return Items(list(values), [1.0] * len(values), digest)
+    """The items of one seed."""
+    return [Items(list(values), [1.0] * len(values), digest)]
 
 
 def test_a_paired_interval_is_the_paired_t_tests_and_other_items_are_not_paired():
@@ -24,6 +25,18 @@ def test_a_paired_interval_is_the_paired_t_tests_and_other_items_are_not_paired(
     changes = comparison.changes(point, {"a": items(before), "b": items(before)})
     low, high = stats.ttest_rel(after, before).confidence_interval()
     assert changes == {"a": pytest.approx([(low + high) / 2, (high - low) / 2], rel=1e-3)}
+
+
+def test_an_interval_covers_the_seeds_too_and_pairs_them():
+    random = np.random.RandomState(0)
+    before = random.normal(size=(3, 500)) + [[0], [10], [20]]
+    gaps = random.normal(size=(3, 500)) + [[0.1], [0.3], [0.2]]
+    point, reference = (
+        {"a": [items(row)[0] for row in seeds]} for seeds in (before + gaps, before)
+    )
+    low, high = stats.ttest_1samp(gaps.mean(1), 0).confidence_interval()
+    expected = [gaps.mean(), np.hypot((high - low) / 2, 1.96 * stats.sem(gaps.mean(0)))]
+    assert comparison.changes(point, reference)["a"] == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_weighted_interval_covers_the_truth_19_times_in_20():

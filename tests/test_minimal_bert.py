@@ -127,9 +127,7 @@ def test_it_ends_with_the_models_and_scores_of_the_scripts(
     coco, trained, scores = data / "coco.json", tmp_path / "mlm", []
     mlm.main(["--model", str(tiny_bert), "--captions", str(coco), "--out", str(trained)])
     for model, out in [(tiny_bert, tmp_path / "before"), (trained, tmp_path / "after")]:
-        glue.main(
-            ["--model", str(model), "--data", str(data), "--min-steps", "0", "--out", str(out)]
-        )
+        glue.main(["--model", str(model), "--data", str(data), "--epochs", "4", "--out", str(out)])
         scores.append(results(out)["scores"]["MRPC"]["accuracy"])
 
     use_the_scripts_random_numbers(monkeypatch, coco)

@@ -38,6 +38,20 @@ def test_the_table_is_the_stages_results_and_grows_without_repeating_one(
         study.main([*command, "--max-train", "9"])
 
 
+def test_a_seed_that_is_added_to_a_stored_study_gets_that_studys_rate(mlm_flags, tmp_path):
+    command = [*mlm_flags[:-2], "--captions", str(tmp_path / "captions.txt")]
+    command += ["--out", str(run := tmp_path / "run")]
+    (tmp_path / "captions.txt").write_text("\n".join(demo.captions()[:200]), "utf-8")
+    study.main(command)
+    config = json.loads((run / "config.json").read_bytes())
+    assert read_lines(run / "mlm/seed-0/train/log.jsonl")[0]["lr"] == 2e-5
+
+    del config["default_lr"]  # as it was stored when the default was 5e-5
+    (run / "config.json").write_text(json.dumps(config), "utf-8")
+    study.main([*command, "--seeds", "1"])
+    assert read_lines(run / "mlm/seed-1/train/log.jsonl")[0]["lr"] == 5e-5
+
+
 def test_fine_tuning_takes_the_fewest_steps_that_were_asked_for(mlm_flags, tmp_path):
     glue = study._write_files(tmp_path / "glue", demo.glue_files())
     flags = ["--glue", glue, "--tasks", "SST-2", "--max-train", "8", "--max-test", "8"]

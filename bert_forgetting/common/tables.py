@@ -20,6 +20,7 @@ TITLES = {
     "blimp": "BLiMP",
 }
 LEARNED, LOST = ("captions_loss", "memory_colors"), ("general_loss", "lama", "blimp")
+_INTERVAL_NOTE = "± gives the 95% interval over the items, and over the seeds if there are several."
 Column = dict[str, list[float]]  # by model, a value for each seed
 Records = dict[str, list[dict[str, Any]]]  # by model, the stages' results for each seed
 
@@ -159,9 +160,8 @@ def tasks_markdown(by_pair: dict[str, Changes]) -> str:
     headings = list(dict.fromkeys(heading for row in by_pair.values() for heading in row))
     rows = [["models", *headings]]
     rows += [[pair, *(_change(row, name) for name in headings)] for pair, row in by_pair.items()]
-    note = "± gives the 95% interval over the questions, and over the seeds if there are several."
     lines = ["", "## Differences after fine-tuning", "", *table_lines(rows, markdown=True)]
-    return "\n".join([*lines, "", note, ""])
+    return "\n".join([*lines, "", _INTERVAL_NOTE, ""])
 
 
 def findings(comparison: Comparison) -> list[str]:
@@ -193,7 +193,7 @@ def paired_markdown(comparison: Comparison) -> str:
     if not any(comparison["changes"].values()):
         return ""
     lines = ["", "## Change from the base model", "", *change_table(comparison["changes"]), ""]
-    lines += ["Each change is measured item by item, and here ± gives its 95% interval.", ""]
+    lines += [_INTERVAL_NOTE, ""]
     if comparison["ranking"]:
         title = (
             f"## Least forgetting first, at caption loss {comparison['equal_captions_loss']:.3f}"

@@ -103,7 +103,7 @@ _FORMAT_2: dict[str, Flags] = {
     **{method: {"balanced_memory": False} for method in ("agem", "gem", "derpp")},
 }
 # What a run of any format had, in the same way.
-_FORMAT_3: dict[str, Flags] = {"ilora": {"logit_adjustment": False}}
+_FORMAT_3: dict[str, Flags] = {"ilora": {"logit_adjustment": False}, "study": {"default_lr": 5e-5}}
 # With these, ilora.py takes the steps that er.py took with own samples.
 _ER_AS_ILORA = {"method": "ilora", "gamma": 0.0, "learner": "fast"}
 _ER_AS_ILORA |= {"beta": 0.9, "slow_every": 1, "mse_layers": "last", "memory_batch_size": None}
