@@ -54,7 +54,7 @@ def test_the_changes_at_equal_steps():
     base = rows.pop("base model")
     assert rows.keys() == study.METHODS.keys()
     for model, row in rows.items():
-        lead = row.pop("LAMA − mlm")
+        lead = row.pop("LAMA, lead over mlm")
         if model != "mlm":
             assert_shows_change(lead, RESULTS["against_mlm"][model]["lama"], "LAMA", model, "mlm")
         for title, cell in row.items():

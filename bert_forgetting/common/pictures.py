@@ -74,7 +74,7 @@ def draw_curves(comparison: Comparison, title: str, path: Path) -> None:
                 axes.plot(steps, values, style, color=_COLOURS.get(model), label=model)
                 if steps[0] == 0:
                     axes.axhline(values[0], color="black", linestyle=":", linewidth=0.6)
-        kind = "Learned" if name in LEARNED else "Lost"
+        kind = "To learn" if name in LEARNED else "To keep"
         axes.set(title=f"{kind}: {TITLES[name]}", xlabel="step", ylabel=_better(name))
         axes.spines[["top", "right"]].set_visible(False)
     _add_legend(figure)
