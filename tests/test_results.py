@@ -121,6 +121,12 @@ def test_the_hidden_states_follow_from_the_committed_similarities():
     assert figures_after("The hidden states") == [f"{mean:.2f}" for mean in means]
 
 
+@pytest.mark.parametrize("method", ["seq", "er", "ilora", "mtl"])
+def test_the_main_rows_have_enough_seeds_for_two_points(method):
+    values = [np.mean(scores(run, "final")) for run in runs_of("banking77", method)]
+    assert stats.t.ppf(0.975, len(values) - 1) * stats.sem(values) <= 2
+
+
 def test_the_readme_repeats_the_scores():
     [sentence] = re.findall(
         r"\*\*What we found.*?\n\n", (ROOT / "README.md").read_text("utf-8"), re.DOTALL
