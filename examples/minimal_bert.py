@@ -11,8 +11,8 @@ are its folder, and a file of image captions from the COCO data set. The script
 2. goes back to the pretrained BERT, and trains it to predict hidden tokens of the captions;
 3. fine-tunes that BERT on MRPC in the same way, and scores it.
 
-On an H100 it took a minute, and scored 81.9 and then 81.6. Expect hours on a CPU. So few captions
-hardly change this score, and a gap of a few points can be luck: try other values of SEED. The file
+On an H100 it took a minute, and scored 81.9 and then 81.6. Expect hours on a CPU. The captions
+are too few to change this score much. A small gap can be luck, so try other seeds. The file
 needs only torch and transformers. docs/bert.md has the full study, after Peng and Tayefeh (2025).
 """
 

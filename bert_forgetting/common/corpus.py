@@ -30,7 +30,7 @@ from ilora_core.run.folder import Run, open_folder, release
 from ilora_core.run.migration import corpus_as_held_out
 
 MASK_RATE = 0.15
-LEARNING_RATE = 2e-5  # at the thesis's 5e-5, even more Wikipedia makes BERT forget facts
+LEARNING_RATE = 2e-5  # at the thesis's 5e-5, BERT forgets many facts even on Wikipedia
 MAX_CHARACTERS = {"captions": 100_000, "general": 2_000_000}  # the longest text allowed
 CUT_SAMPLE = 5000  # this many texts are tokenised to estimate what --max-tokens cuts off
 # A text may have one <unk> in this many characters. WikiText-2 has one in about 100.
